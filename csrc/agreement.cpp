@@ -1,0 +1,52 @@
+#include "agreement.h"
+
+#include <ATen/ATen.h>
+
+namespace gradbuf {
+
+Agreement::Agreement(int world, std::vector<Shape> wrappers)
+    : world_(world), wrappers_(std::move(wrappers)) {
+  size_t size = world_;
+  for (const Shape& shape : wrappers_) {
+    offsets_.push_back(size);
+    size += 2 + 2 * world_ + shape.buckets + shape.slots;
+  }
+  message_ = at::zeros({static_cast<int64_t>(size)}, at::kInt);
+}
+
+void Agreement::receive(const at::Tensor& message) {
+  message_ = message.cpu();
+}
+
+void Agreement::set_kind(int rank, Kind kind) {
+  data()[rank] = static_cast<int32_t>(kind);
+}
+
+std::vector<int> Agreement::ranks(Kind kind) const {
+  std::vector<int> found;
+  const int32_t* const kinds = data();
+  for (size_t rank = 0; rank < world_; ++rank) {
+    if (static_cast<Kind>(kinds[rank]) == kind) {
+      found.push_back(static_cast<int>(rank));
+    }
+  }
+  return found;
+}
+
+std::vector<int> Agreement::active_ranks() const {
+  std::vector<int> active = ranks(Kind::kBackward);
+  const std::vector<int> finishing = ranks(Kind::kFinish);
+  active.insert(active.end(), finishing.begin(), finishing.end());
+  std::sort(active.begin(), active.end());
+  return active;
+}
+
+Section Agreement::section(size_t wrapper) const {
+  int32_t* const flags = data() + offsets_[wrapper];
+  int32_t* const window = flags + 2;
+  int32_t* const checksum = window + world_;
+  int32_t* const filled = checksum + world_;
+  return {flags[0], flags[1], window, checksum, filled, filled + wrappers_[wrapper].buckets};
+}
+
+} // namespace gradbuf

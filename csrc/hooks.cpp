@@ -1,0 +1,141 @@
+#include "hooks.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <algorithm>
+#include <cstring>
+#include <typeinfo>
+
+#include "pre_hook.h"
+#include "sequencer.h"
+
+namespace gradbuf {
+namespace {
+
+using torch::autograd::variable_list;
+
+template <typename Call>
+void deliver(const Route& route, Call&& call) {
+  const auto sequencer = route.sequencer.lock();
+  const auto reducer = route.reducer.lock();
+  if (sequencer && reducer) {
+    call(*sequencer, *reducer);
+  }
+}
+
+bool running_graph_runs(Node* node) {
+  if (torch::autograd::get_current_graph_task_nodes_in_graph()->count(node) == 0) {
+    return false;
+  }
+  const auto& plan = *torch::autograd::get_current_graph_task_exec_info();
+  const auto found = plan.find(node);
+  return plan.empty() || (found != plan.end() && found->second.needed_);
+}
+
+NodePtr accumulator_even_if_frozen(const at::Tensor& param) {
+  // A frozen parameter has no node. One made now is found again once it is unfrozen, for as long as
+  // we own it, so that its very first gradient is seen.
+  const bool trainable = param.requires_grad();
+  param.set_requires_grad(true);
+  NodePtr node = torch::autograd::impl::grad_accumulator(param);
+  param.set_requires_grad(trainable);
+  return node;
+}
+
+} // namespace
+
+void Tap::attach(const at::Tensor& param, const Route& route, size_t slot) {
+  if (node_ && torch::autograd::impl::try_get_grad_accumulator(param) == node_) {
+    return;
+  }
+  // An earlier node keeps its hooks: a graph that is still to be run may hold it.
+  node_ = accumulator_even_if_frozen(param);
+  auto before = pre_hook([route, slot] {
+    deliver(route, [&](Sequencer& sequencer, Reducer& reducer) {
+      sequencer.before_accumulate(reducer, slot);
+    });
+  });
+  pre_hook_ = before.get();
+  node_->add_pre_hook(std::move(before));
+  post_hook_ = node_->add_post_hook(
+      std::make_unique<torch::autograd::utils::LambdaPostHook>(
+          [route, slot](const variable_list& outputs, const variable_list& inputs) {
+            deliver(route, [&](Sequencer& sequencer, Reducer& reducer) {
+              sequencer.after_accumulate(reducer, slot, !inputs.empty() && inputs[0].defined());
+            });
+            return outputs;
+          }));
+}
+
+void Tap::detach() {
+  if (!node_) {
+    return;
+  }
+  auto& hooks = node_->pre_hooks();
+  const auto ours = [this](const auto& hook) { return hook.get() == pre_hook_; };
+  hooks.erase(std::remove_if(hooks.begin(), hooks.end(), ours), hooks.end());
+  node_->del_post_hook(post_hook_);
+  node_.reset();
+}
+
+bool Tap::announced() const {
+  return running_graph_runs(node_.get());
+}
+
+bool Tap::named_as_input() const {
+  const auto& plan = *torch::autograd::get_current_graph_task_exec_info();
+  const auto found = plan.find(node_.get());
+  return found != plan.end() && found->second.needed_;
+}
+
+void OutputMarks::add(const at::Tensor& output, bool sync, const Route& route) {
+  if (marks_.size() == marks_.capacity()) {
+    const auto gone = [](const auto& mark) { return mark.expired(); };
+    marks_.erase(std::remove_if(marks_.begin(), marks_.end(), gone), marks_.end());
+  }
+  // An in-place change to a view drops the view's node from the graph, but not its base's.
+  const at::Tensor& base = output.is_view() ? at::Tensor(output._base()) : output;
+  for (const NodePtr& node : {output.grad_fn(), output.is_view() ? base.grad_fn() : NodePtr()}) {
+    if (node) {
+      auto mark = std::make_shared<const Mark>(Mark{node.get(), sync});
+      marks_.push_back(mark);
+      node->add_pre_hook(pre_hook([route, mark] {
+        deliver(route, [](Sequencer& sequencer, Reducer& reducer) {
+          sequencer.reached_output(reducer);
+        });
+      }));
+    }
+  }
+}
+
+std::optional<bool> OutputMarks::sync_in_running_graph() const {
+  const auto& nodes = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  // The list lacks the root of the graph.
+  const NodePtr current = torch::autograd::get_current_node();
+  std::optional<bool> sync;
+  for (const auto& weak : marks_) {
+    const auto mark = weak.lock();
+    if (mark && (mark->node == current.get() || nodes.count(mark->node) > 0)) {
+      sync = sync.value_or(false) || mark->sync;
+    }
+  }
+  return sync;
+}
+
+bool running_graph_accumulates_all() {
+  return torch::autograd::get_current_graph_task_exec_info()->empty();
+}
+
+bool running_graph_may_nest() {
+  // Node::name() would take the GIL.
+  const auto custom = [](const Node* node) {
+    const char* type = typeid(*node).name();
+    return std::strstr(type, "PyNode") != nullptr || std::strstr(type, "CppNode") != nullptr;
+  };
+  const auto& nodes = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  const NodePtr current = torch::autograd::get_current_node();
+  return (current && custom(current.get())) || std::any_of(nodes.begin(), nodes.end(), custom);
+}
+
+} // namespace gradbuf

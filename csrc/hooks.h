@@ -1,0 +1,66 @@
+// Where gradbuf touches the autograd graph.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <memory>
+#include <optional>
+
+namespace gradbuf {
+
+class Reducer;
+class Sequencer;
+
+using torch::autograd::Node;
+// std::shared_ptr in torch 2.11, c10::intrusive_ptr from 2.13.
+using NodePtr = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
+
+// Weak, since a graph may outlive the wrapper.
+struct Route {
+  std::weak_ptr<Sequencer> sequencer;
+  std::weak_ptr<Reducer> reducer;
+};
+
+// The pair of hooks around one parameter's AccumulateGrad node.
+class Tap {
+ public:
+  // Hooks the parameter's node unless that is done. `.to()` gives a parameter a new one.
+  void attach(const at::Tensor& param, const Route& route, size_t slot);
+  void detach();
+
+  // Whether the running graph lists the node, and will run it.
+  bool announced() const;
+  // Whether the running backward names the parameter in `inputs=`.
+  bool named_as_input() const;
+
+ private:
+  NodePtr node_;
+  const void* pre_hook_ = nullptr;
+  uintptr_t post_hook_ = 0;
+};
+
+// The nodes behind a wrapper's outputs. A backward that includes one involves the wrapper even if
+// it reaches no parameter, and syncs if that forward ran outside no_sync().
+class OutputMarks {
+ public:
+  void add(const at::Tensor& output, bool sync, const Route& route);
+  // Whether any mark in the running graph asks for a sync; nothing if none is in it.
+  std::optional<bool> sync_in_running_graph() const;
+
+ private:
+  struct Mark {
+    Node* node;
+    bool sync;
+  };
+
+  // Each node owns its mark, so a live mark's address cannot be another node's.
+  std::vector<std::weak_ptr<const Mark>> marks_;
+};
+
+// False in torch.autograd.grad() and under `inputs=`.
+bool running_graph_accumulates_all();
+// Whether the running graph has a custom Function, which might start a nested backward.
+bool running_graph_may_nest();
+
+} // namespace gradbuf

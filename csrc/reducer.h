@@ -1,0 +1,178 @@
+// One wrapper's slots and buckets. The Sequencer decides when each step here happens, and holds the
+// lock meanwhile.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <optional>
+
+#include "agreement.h"
+#include "bucket.h"
+#include "hooks.h"
+#include "late.h"
+#include "record.h"
+#include "window.h"
+
+namespace gradbuf {
+
+class Reducer {
+ public:
+  enum class Life {
+    kLive,
+    kRetired,  // the wrapper is gone, but a round may still need the buckets
+    kReleased, // only the sizes are left, for the agreement's layout
+  };
+  enum class Pass { kNone, kLocal, kSync };
+  enum class Joining { kNo, kDivideByWorld, kDivideByActive };
+
+  Reducer(
+      std::vector<Slot> slots,
+      bool fp32_grads,
+      at::Device device,
+      std::shared_ptr<Kernel> kernel,
+      std::unique_ptr<WrapperHost> host);
+
+  // Python sets these without the lock.
+  std::atomic<bool> require_sync{true};
+  std::atomic<bool> has_comm_hook{false};
+  std::atomic<bool> has_buffers{false};
+  std::atomic<Joining> joining{Joining::kNo};
+
+  Life life() const {
+    return life_;
+  }
+  Pass pass() const {
+    return pass_;
+  }
+  WrapperHost& host() {
+    return *host_;
+  }
+  std::deque<Bucket>& buckets() {
+    return buckets_;
+  }
+  const SyncRecord& record() const {
+    return record_;
+  }
+  int64_t passes() const {
+    return passes_;
+  }
+
+  // Returns the slots' `main_grad`s. Offsets are in elements from the start of `flat`.
+  std::vector<at::Tensor> add_bucket(
+      const at::Tensor& flat,
+      const std::vector<size_t>& slots,
+      const std::vector<int64_t>& offsets);
+  void attach(Route route, int world);
+  void retire() {
+    life_ = std::max(life_.load(), Life::kRetired);
+  }
+  void release();
+
+  // Between passes; reducer_idle.cpp.
+  bool trainable() const;
+  bool has_unsynced_gradients() const;
+  void prepare_forward();
+  void mark_output(const at::Tensor& output, bool sync);
+  void zero();
+  void restart_window_count() {
+    window_.restart_count();
+  }
+
+  // A pass: one backward, or this rank's share in a round that it has no backward for;
+  // reducer_pass.cpp.
+  bool accumulates_in_running_graph() const;
+  bool in_running_graph() const;
+  void open_for_backward();
+  // `in_backward`: gradients may still come.
+  void join_round(bool in_backward);
+  void open_as_joined();
+  void before_accumulate(size_t slot);
+  // Returns the slot's bucket. `clock` counts the gradients of this backward.
+  Bucket* after_accumulate(size_t slot, bool had_gradient, int32_t clock);
+  void check_direct_writes();
+  void close_locally();
+  void abandon_pass();
+
+  // The round; reducer_round.cpp.
+  bool can_send_without_waiting();
+  void send(size_t bucket, Bucket::State when, Link& link);
+  Agreement::Shape shape() const {
+    return {buckets_.size(), slots_.size()};
+  }
+  void describe(const Section& section, int rank);
+  void place_newly_trainable(const Section& section);
+  void send_late(const Section& section, Link& link);
+  void receive(Link& link);
+  void make_up_for_joined(int joined);
+  void close_synced(const Section& section, SyncRecord round);
+
+ private:
+  int64_t divisor() const {
+    // torch's comm hooks divide by the number of ranks themselves.
+    return pass_ == Pass::kSync && !has_comm_hook ? world_ : 1;
+  }
+  at::ScalarType grad_dtype(const Slot& slot) const;
+  void tap_parameters();
+  void open(Pass pass, bool before_any_layer);
+  void expect_gradients(bool cautious);
+  void check_direct_write(size_t slot);
+  void finish_hooked(Bucket& bucket);
+  template <typename Used>
+  void publish(Used used);
+
+  std::vector<Slot> slots_;
+  std::vector<Tap> taps_;
+  std::vector<Forecast> forecasts_;
+  std::vector<Bucket*> bucket_of_;
+  // A deque, so that a new bucket does not move the others.
+  std::deque<Bucket> buckets_;
+  bool fp32_grads_;
+  WriteQueue queue_;
+  std::unique_ptr<WrapperHost> host_;
+  Route route_;
+  int world_ = 1;
+
+  std::atomic<Life> life_{Life::kLive};
+  std::atomic<int64_t> passes_{0};
+  OutputMarks marks_;
+  Window window_;
+  CarriedMean carried_;
+  // Whether the forecasts have seen a backward.
+  bool has_history_ = false;
+  SyncRecord record_;
+
+  Pass pass_ = Pass::kNone;
+  int opening_task_ = -1;
+  int64_t launches_at_open_ = 0;
+  Bucket* last_hooked_ = nullptr;
+  std::optional<LateGradients> late_;
+};
+
+// `used(i)`: whether slot i gets a `.grad`.
+template <typename Used>
+void Reducer::publish(Used used) {
+  queue_.flush();
+  Casts casts;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].placed()) {
+      slots_[i].publish(used(i), grad_dtype(slots_[i]), casts);
+    }
+  }
+  casts.run();
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].placed()) {
+      slots_[i].settle();
+    }
+    if (opening_task_ != -1) {
+      forecasts_[i].close();
+    }
+  }
+  has_history_ = has_history_ || std::any_of(buckets_.begin(), buckets_.end(), [](const Bucket& b) {
+                   return b.filled_at > 0;
+                 });
+  window_.left(pass_ == Pass::kSync);
+  pass_ = Pass::kNone;
+}
+
+} // namespace gradbuf

@@ -1,0 +1,111 @@
+// A reducer's life, and what it does between backward passes.
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "reducer.h"
+
+namespace gradbuf {
+
+Reducer::Reducer(
+    std::vector<Slot> slots,
+    bool fp32_grads,
+    at::Device device,
+    std::shared_ptr<Kernel> kernel,
+    std::unique_ptr<WrapperHost> host)
+    : slots_(std::move(slots)),
+      taps_(slots_.size()),
+      forecasts_(slots_.size()),
+      bucket_of_(slots_.size()),
+      fp32_grads_(fp32_grads),
+      queue_(std::move(kernel), device),
+      host_(std::move(host)) {}
+
+std::vector<at::Tensor> Reducer::add_bucket(
+    const at::Tensor& flat, const std::vector<size_t>& slots, const std::vector<int64_t>& offsets) {
+  TORCH_INTERNAL_ASSERT(!slots.empty() && slots.size() == offsets.size());
+  Bucket& bucket = buckets_.emplace_back();
+  // A tensor that Python has never seen, so that a Gloo thread can drop it without the GIL.
+  bucket.flat = flat.variable_data();
+  bucket.slots = slots;
+  bucket.label = c10::str(
+      "gradbuf::bucket ", buckets_.size() - 1, " (", slots_.at(slots.front()).name(),
+      slots.size() > 1 ? " .. " + slots_.at(slots.back()).name() : "", ")");
+  std::vector<at::Tensor> main_grads;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    main_grads.push_back(slots_.at(slots[i]).place(bucket.flat, offsets[i]));
+    bucket_of_[slots[i]] = &bucket;
+  }
+  return main_grads;
+}
+
+void Reducer::attach(Route route, int world) {
+  route_ = std::move(route);
+  world_ = world;
+  queue_.follow_current_stream();
+  tap_parameters();
+}
+
+void Reducer::tap_parameters() {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    taps_[i].attach(slots_[i].param(), route_, i);
+  }
+}
+
+void Reducer::release() {
+  life_ = Life::kReleased;
+  abandon_pass();
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    taps_[i].detach();
+    slots_[i].release();
+  }
+  for (Bucket& bucket : buckets_) {
+    bucket = Bucket();
+  }
+  carried_.clear();
+  host_.reset();
+}
+
+bool Reducer::trainable() const {
+  return std::any_of(
+      slots_.begin(), slots_.end(), [](const Slot& slot) { return slot.param().requires_grad(); });
+}
+
+bool Reducer::has_unsynced_gradients() const {
+  return std::any_of(slots_.begin(), slots_.end(), [this](const Slot& slot) {
+    return window_.unsynced() ? slot.has_grad() : slot.grad_replaced();
+  });
+}
+
+void Reducer::prepare_forward() {
+  queue_.follow_current_stream();
+  tap_parameters();
+  for (Slot& slot : slots_) {
+    slot.prepare_for_writers(queue_);
+  }
+  queue_.flush();
+}
+
+void Reducer::mark_output(const at::Tensor& output, bool sync) {
+  marks_.add(output, sync, route_);
+}
+
+void Reducer::zero() {
+  abandon_pass();
+  if (life_ != Life::kLive) {
+    return;
+  }
+  queue_.follow_current_stream();
+  window_.end(slots_);
+  carried_.clear();
+  for (Slot& slot : slots_) {
+    slot.param().mutable_grad().reset();
+    slot.unshare_old_grad();
+    slot.mark_zeroed();
+  }
+  for (const Bucket& bucket : buckets_) {
+    bucket.flat.zero_();
+  }
+}
+
+} // namespace gradbuf

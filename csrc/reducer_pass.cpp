@@ -1,0 +1,200 @@
+// A reducer during backward: gradients go into their slots, and buckets fill.
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+
+#include "reducer.h"
+
+namespace gradbuf {
+namespace {
+
+std::string undeclared_write(const Slot& slot) {
+  return c10::str(
+      "gradbuf: something wrote to the main_grad of '", slot.name(), "' during backward. If its ",
+      "layer adds into main_grad itself, name the parameter in direct_grad_params.");
+}
+
+} // namespace
+
+at::ScalarType Reducer::grad_dtype(const Slot& slot) const {
+  return fp32_grads_ ? at::kFloat : slot.param().grad_dtype().value_or(slot.param().scalar_type());
+}
+
+bool Reducer::accumulates_in_running_graph() const {
+  return running_graph_accumulates_all() ||
+      std::any_of(taps_.begin(), taps_.end(), [](const Tap& tap) { return tap.named_as_input(); });
+}
+
+bool Reducer::in_running_graph() const {
+  if (marks_.sync_in_running_graph().has_value()) {
+    return accumulates_in_running_graph();
+  }
+  return std::any_of(taps_.begin(), taps_.end(), [](const Tap& tap) { return tap.announced(); });
+}
+
+void Reducer::open(Pass pass, bool before_any_layer) {
+  queue_.follow_current_stream();
+  launches_at_open_ = queue_.launches();
+  opening_task_ = -1;
+  tap_parameters();
+  const bool was_unsynced = window_.unsynced();
+  const bool new_window = window_.enter(slots_);
+  // First for all slots: one parameter's old `.grad` may have been handed to another.
+  for (Slot& slot : slots_) {
+    slot.unshare_old_grad();
+  }
+  for (Slot& slot : slots_) {
+    if (slot.placed()) {
+      slot.open(queue_, before_any_layer);
+    }
+  }
+  queue_.flush();
+  if (joining != Joining::kNo && !was_unsynced) {
+    carried_.remember(slots_);
+  } else if (joining != Joining::kNo && !new_window) {
+    carried_.drop_zeroed(slots_);
+  } else {
+    carried_.clear();
+  }
+  for (Bucket& bucket : buckets_) {
+    bucket.reopen();
+  }
+  pass_ = pass;
+  ++passes_;
+}
+
+void Reducer::expect_gradients(bool cautious) {
+  opening_task_ = torch::autograd::get_current_graph_task_id();
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    forecasts_[i].open(taps_[i].announced(), cautious, slots_[i].direct());
+    if (bucket_of_[i]) {
+      bucket_of_[i]->count(forecasts_[i].wait(), +1);
+    }
+  }
+}
+
+void Reducer::open_for_backward() {
+  // As with torch's DDP, the forward decides. Without one, the flag does as it is now.
+  const std::optional<bool> forward = marks_.sync_in_running_graph();
+  open(forward.value_or(require_sync) ? Pass::kSync : Pass::kLocal, forward.has_value());
+  // Without the wrapper's outputs in it, this graph may itself be a nested one.
+  expect_gradients(!has_history_ && (!forward.has_value() || running_graph_may_nest()));
+}
+
+void Reducer::join_round(bool in_backward) {
+  if (pass_ == Pass::kNone) {
+    open(Pass::kSync, /*before_any_layer=*/true);
+    if (in_backward) {
+      expect_gradients(!has_history_ && running_graph_may_nest());
+    }
+  }
+  pass_ = Pass::kSync;
+}
+
+void Reducer::open_as_joined() {
+  open(Pass::kLocal, /*before_any_layer=*/true);
+  carried_.add_to(slots_, -1);
+  carried_.clear();
+}
+
+void Reducer::before_accumulate(size_t index) {
+  if (slots_[index].placed()) {
+    slots_[index].hide_grad();
+  }
+}
+
+Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock) {
+  Slot& slot = slots_[index];
+  if (!slot.placed()) {
+    return nullptr;
+  }
+  queue_.follow_current_stream();
+  Bucket& bucket = *bucket_of_[index];
+  at::Tensor grad = slot.unhide_grad(grad_dtype(slot) != at::kFloat);
+  TORCH_CHECK(
+      grad.defined() || !had_gradient || !slot.param().requires_grad(),
+      "gradbuf: a hook removed the .grad of '", slot.name(),
+      "' before it was reduced. Stepping an optimizer inside backward is not supported.");
+  if (slot.direct()) {
+    TORCH_CHECK(
+        !bucket.left(), "gradbuf: a layer added into the main_grad of '", slot.name(),
+        "' after its bucket had left: nested backwards reached it more often than in earlier "
+        "steps. Use checkpoint(..., use_reentrant=False), or no_sync() and finish_grad_sync().");
+    slot.take_direct_write();
+    if (host_->returned_dummy(index)) {
+      grad.reset();
+    }
+  } else {
+    check_direct_write(index);
+    TORCH_CHECK(had_gradient || !slot.written_since_settled(), undeclared_write(slot));
+  }
+
+  Forecast& forecast = forecasts_[index];
+  if (grad.defined() && bucket.left()) {
+    forecast.was_late();
+    slot.hold_late(grad, queue_);
+  } else if (grad.defined()) {
+    slot.take(grad, divisor(), queue_);
+  }
+  if (slot.direct()) {
+    // The layer's next write may be on another stream, which does not know of our queue.
+    queue_.flush();
+  }
+
+  const Wait before = forecast.wait();
+  forecast.fire(torch::autograd::get_current_graph_task_id() == opening_task_);
+  bucket.count(before, -1);
+  bucket.count(forecast.wait(), +1);
+  bucket.filled_at = clock;
+  if (!bucket.left()) {
+    bucket.held_by = index;
+  }
+  return &bucket;
+}
+
+void Reducer::check_direct_write(size_t index) {
+  Slot& slot = slots_[index];
+  if (!slot.written_since_open()) {
+    return;
+  }
+  TORCH_CHECK(slot.direct(), undeclared_write(slot));
+  TORCH_CHECK(
+      !bucket_of_[index]->left(), "gradbuf: the main_grad of '", slot.name(),
+      "' was written after its bucket had left. ",
+      "A layer must add into main_grad in the backward of a Function that takes the parameter.");
+  slot.take_direct_write();
+}
+
+void Reducer::check_direct_writes() {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].placed()) {
+      check_direct_write(i);
+    }
+  }
+}
+
+void Reducer::close_locally() {
+  if (life_ != Life::kLive) {
+    return abandon_pass();
+  }
+  queue_.follow_current_stream();
+  for (Slot& slot : slots_) {
+    if (slot.placed()) {
+      slot.zero_if_stale(queue_);
+    }
+  }
+  publish([this](size_t i) { return slots_[i].use() >= Use::kUsed; });
+}
+
+// By Note [.grad is the truth], nothing needs to be undone.
+void Reducer::abandon_pass() {
+  queue_.drop();
+  late_.reset();
+  last_hooked_ = nullptr;
+  for (Slot& slot : slots_) {
+    slot.forget();
+  }
+  pass_ = Pass::kNone;
+}
+
+} // namespace gradbuf

@@ -1,0 +1,178 @@
+// A reducer's part in a round: its buckets leave and come back.
+#include <ATen/record_function.h>
+#include <c10/util/hash.h>
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
+#include "reducer.h"
+
+namespace gradbuf {
+namespace {
+
+Use use_in(const Section& section, size_t slot) {
+  return static_cast<Use>(section.use[slot]);
+}
+
+std::shared_ptr<c10d::GradBucket> as_grad_bucket(
+    const Bucket& bucket, size_t index, size_t count, const std::vector<Slot>& slots) {
+  std::vector<size_t> offsets, lengths;
+  std::vector<c10::IntArrayRef> sizes;
+  std::vector<at::Tensor> params;
+  for (const size_t i : bucket.slots) {
+    const at::Tensor& view = slots[i].view();
+    offsets.push_back(view.storage_offset() - bucket.flat.storage_offset());
+    lengths.push_back(view.numel());
+    sizes.push_back(slots[i].param().sizes());
+    params.push_back(slots[i].param());
+  }
+  return std::make_shared<c10d::GradBucket>(
+      index, count, bucket.flat.variable_data(), offsets, lengths, sizes, params, std::nullopt);
+}
+
+} // namespace
+
+// A hook may start further collectives when its first completes, as PowerSGD does. Those of two
+// buckets would start in an order that differs by rank, so one bucket is hooked at a time.
+bool Reducer::can_send_without_waiting() {
+  return !last_hooked_ || last_hooked_->hooked->done();
+}
+
+void Reducer::send(size_t index, Bucket::State when, Link& link) {
+  Bucket& bucket = buckets_[index];
+  RECORD_USER_SCOPE(bucket.label);
+  queue_.follow_current_stream();
+  for (const size_t i : bucket.slots) {
+    if (slots_[i].direct() && slots_[i].written_since_open()) {
+      slots_[i].take_direct_write();
+    }
+    if (forecasts_[i].wait() != Wait::kNo && when == Bucket::State::kLeftAtEnd) {
+      bucket.held_by = i;
+    }
+    slots_[i].seal(divisor(), queue_);
+  }
+  queue_.flush();
+  if (has_comm_hook) {
+    if (last_hooked_) {
+      finish_hooked(*last_hooked_);
+    }
+    bucket.hooked = host_->run_comm_hook(as_grad_bucket(bucket, index, buckets_.size(), slots_));
+    last_hooked_ = &bucket;
+  } else {
+    bucket.transfer = link.sum(bucket.flat);
+  }
+  bucket.state = when;
+}
+
+void Reducer::finish_hooked(Bucket& bucket) {
+  last_hooked_ = nullptr;
+  const at::Tensor result = std::exchange(bucket.hooked, nullptr)->wait();
+  TORCH_CHECK(
+      result.numel() == bucket.flat.numel(), "gradbuf: the comm hook returned ", result.numel(),
+      " elements for a bucket of ", bucket.flat.numel(),
+      ". Its future must hold one tensor like bucket.buffer().");
+  if (result.const_data_ptr() != bucket.flat.const_data_ptr()) {
+    bucket.flat.copy_(result.reshape({-1}));
+  }
+}
+
+void Reducer::describe(const Section& section, int rank) {
+  section.wanted = pass_ == Pass::kSync;
+  section.retired = static_cast<int32_t>(life_.load());
+  if (life_ != Life::kLive) {
+    return;
+  }
+  section.window[rank] = window_.next(slots_);
+  size_t checksum = has_buffers ? host_->buffer_checksum() : 0;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    section.use[i] = static_cast<int32_t>(slots_[i].use());
+    const at::Tensor& param = slots_[i].param();
+    if (!param.is_contiguous()) {
+      checksum = c10::hash_combine(checksum, c10::get_hash(i, param.strides()));
+    }
+  }
+  section.checksum[rank] = static_cast<int32_t>((checksum ^ (checksum >> 32)) & 0x7fffffff);
+  for (size_t i = 0; i < buckets_.size() && pass_ != Pass::kNone; ++i) {
+    section.filled[i] = buckets_[i].filled_at;
+  }
+}
+
+void Reducer::place_newly_trainable(const Section& section) {
+  std::vector<size_t> fresh;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (!slots_[i].placed() && use_in(section, i) != Use::kNone) {
+      fresh.push_back(i);
+    }
+  }
+  if (fresh.empty()) {
+    return;
+  }
+  queue_.follow_current_stream();
+  host_->place(fresh);
+  for (const size_t i : fresh) {
+    slots_[i].open(queue_, /*before_any_layer=*/true);
+  }
+}
+
+void Reducer::send_late(const Section& section, Link& link) {
+  std::vector<Slot*> late;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (use_in(section, i) == Use::kLate) {
+      late.push_back(&slots_[i]);
+    }
+  }
+  queue_.follow_current_stream();
+  late_.emplace(std::move(late), queue_, link);
+}
+
+void Reducer::receive(Link& link) {
+  queue_.follow_current_stream();
+  if (last_hooked_) {
+    finish_hooked(*last_hooked_);
+  }
+  // On a GPU these waits keep the stream from reading or rewriting a bucket in flight.
+  for (Bucket& bucket : buckets_) {
+    link.wait(std::exchange(bucket.transfer, Transfer()));
+  }
+  if (late_) {
+    late_->add_to_slots(queue_, link);
+    late_.reset();
+  }
+}
+
+void Reducer::make_up_for_joined(int joined) {
+  if (joining == Joining::kDivideByWorld) {
+    carried_.add_to(slots_, static_cast<double>(joined) / world_);
+  } else if (joining == Joining::kDivideByActive) {
+    for (const Bucket& bucket : buckets_) {
+      bucket.flat.mul_(static_cast<double>(world_) / (world_ - joined));
+    }
+  }
+}
+
+void Reducer::close_synced(const Section& section, SyncRecord round) {
+  if (life_ != Life::kLive) {
+    return abandon_pass();
+  }
+  carried_.clear();
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (use_in(section, i) == Use::kLate) {
+      round.late.push_back(i);
+    } else if (slots_[i].placed() && use_in(section, i) < Use::kUsed) {
+      round.unused.push_back(i);
+      if (has_comm_hook) {
+        // A lossy hook, such as batched PowerSGD, spreads its error over the whole bucket.
+        slots_[i].view().zero_();
+      }
+    }
+  }
+  publish([&](size_t i) { return use_in(section, i) >= Use::kUsed; });
+
+  for (const Bucket& bucket : buckets_) {
+    round.buckets.push_back(
+        {bucket.position, bucket.state == Bucket::State::kLeftEarly, bucket.held_by});
+  }
+  round.syncs = record_.syncs + 1;
+  round.launches = queue_.launches() - launches_at_open_;
+  record_ = std::move(round);
+}
+
+} // namespace gradbuf

@@ -1,0 +1,285 @@
+#include "round.h"
+
+#include <ATen/record_function.h>
+
+#include <algorithm>
+#include <map>
+
+namespace gradbuf {
+namespace {
+
+void check_not_deleted(bool wanted, int32_t life) {
+  TORCH_CHECK(
+      !wanted || static_cast<Reducer::Life>(life) != Reducer::Life::kReleased,
+      "gradbuf: a wrapper was deleted on one rank while another still trains it. Keep it on all.");
+}
+
+// "0 on ranks 0, 2; 1 on rank 1", or nothing if the values are equal.
+std::string spread(const int32_t* values, const std::vector<int>& ranks) {
+  const auto differs = [&](int rank) { return values[rank] != values[ranks.front()]; };
+  if (std::none_of(ranks.begin(), ranks.end(), differs)) {
+    return "";
+  }
+  std::map<int32_t, std::vector<int>> ranks_by_value;
+  for (const int rank : ranks) {
+    ranks_by_value[values[rank]].push_back(rank);
+  }
+  std::vector<std::string> parts;
+  for (const auto& [value, holders] : ranks_by_value) {
+    parts.push_back(
+        c10::str(value, holders.size() > 1 ? " on ranks " : " on rank ", c10::Join(", ", holders)));
+  }
+  return c10::Join("; ", parts);
+}
+
+} // namespace
+
+Round::Round(Kind kind, Roster& roster, Link& link, at::Device device)
+    : kind_(kind),
+      roster_(roster),
+      link_(link),
+      device_(device),
+      collectives_at_start_(link.collectives()) {
+  link_.next_round();
+  const auto& reducers = roster_.reducers;
+  for (const auto& reducer : reducers) {
+    const bool joining = reducer->joining != Reducer::Joining::kNo;
+    if (joining && kind_ != Kind::kJoined && reducer->life() == Reducer::Life::kLive) {
+      reducer->host().notify_join();
+    }
+  }
+  if (reducers.size() == 1) {
+    if (reducers[0]->pass() == Reducer::Pass::kSync) {
+      schedule({reducers[0].get()}, kind_ == Kind::kBackward);
+    }
+    return;
+  }
+  const at::Tensor message = at::empty({static_cast<int64_t>(reducers.size()), 2}, at::kInt);
+  int32_t* value = message.mutable_data_ptr<int32_t>();
+  for (const auto& reducer : reducers) {
+    *value++ = reducer->pass() == Reducer::Pass::kSync;
+    *value++ = static_cast<int32_t>(reducer->life());
+  }
+  opening_ = link_.maximum(message);
+}
+
+void Round::read_opening(bool in_backward) {
+  opening_ = Transfer{link_.wait(*opening_).cpu()};
+  const int32_t* value = opening_->tensor.const_data_ptr<int32_t>();
+  std::vector<Reducer*> wanted;
+  for (const auto& reducer : roster_.reducers) {
+    check_not_deleted(value[0], value[1]);
+    if (value[0]) {
+      wanted.push_back(reducer.get());
+    }
+    value += 2;
+  }
+  schedule(wanted, in_backward);
+  opening_.reset();
+}
+
+bool Round::scheduled(const Reducer& reducer) const {
+  return std::find(scheduled_.begin(), scheduled_.end(), &reducer) != scheduled_.end();
+}
+
+void Round::schedule(const std::vector<Reducer*>& reducers, bool in_backward) {
+  for (Reducer* reducer : reducers) {
+    reducer->join_round(in_backward);
+  }
+  scheduled_.insert(scheduled_.end(), reducers.begin(), reducers.end());
+  for (const BucketRef& ref : roster_.order) {
+    if (std::find(reducers.begin(), reducers.end(), ref.reducer) != reducers.end()) {
+      ref.bucket().position = plan_.size();
+      plan_.push_back(ref);
+    }
+  }
+}
+
+void Round::send_next(Bucket::State when) {
+  plan_[next_].reducer->send(plan_[next_].index, when, link_);
+  ++next_;
+}
+
+void Round::advance(const Bucket* touched) {
+  if (opening_) {
+    if (!link_.done(*opening_)) {
+      return;
+    }
+    read_opening(/*in_backward=*/true);
+  }
+  if (touched && touched->full() && touched->position < plan_.size() &&
+      &plan_[touched->position].bucket() == touched) {
+    furthest_full_ = std::max(furthest_full_, touched->position);
+  }
+  // Ranks fill buckets in different orders, but collectives are matched by position.
+  while (next_ < plan_.size()) {
+    const Bucket& bucket = plan_[next_].bucket();
+    const bool overtaken = bucket.firm_waits == 0 && next_ < furthest_full_;
+    if (!(bucket.full() || overtaken) || !plan_[next_].reducer->can_send_without_waiting()) {
+      return;
+    }
+    send_next(Bucket::State::kLeftEarly);
+  }
+}
+
+void Round::start_closing() {
+  exposed_ = std::make_shared<Stopwatch>(device_);
+  if (opening_) {
+    read_opening(/*in_backward=*/false);
+  }
+  std::vector<Agreement::Shape> shapes;
+  for (const auto& reducer : roster_.reducers) {
+    shapes.push_back(reducer->shape());
+  }
+  agreement_.emplace(link_.world(), std::move(shapes));
+  agreement_->set_kind(link_.rank(), kind_);
+  for (size_t i = 0; i < roster_.reducers.size(); ++i) {
+    roster_.reducers[i]->describe(agreement_->section(i), link_.rank());
+  }
+  closing_ = link_.maximum(agreement_->message());
+  // Waiting here could be for a rank that needs the agreement to learn of these buckets.
+  while (next_ < plan_.size() && plan_[next_].reducer->can_send_without_waiting()) {
+    send_next(Bucket::State::kLeftAtEnd);
+  }
+}
+
+std::string Round::disagreement(const Section& section) const {
+  if (section.retired) {
+    return "";
+  }
+  const std::vector<int> active = agreement_->active_ranks();
+  if (const std::string windows = spread(section.window, active); !windows.empty()) {
+    return "gradbuf: the ranks are in different steps. Steps taken: " + windows +
+        ". A rank that is ahead used or zeroed its gradients without a sync that the others made, "
+        "for example under no_sync(). All ranks have dropped this step's gradients, and their "
+        "weights may differ.";
+  }
+  if (const std::string sums = spread(section.checksum, active); !sums.empty()) {
+    return "gradbuf: a module buffer's shape or dtype, or a parameter's memory format, has changed "
+           "on some ranks only. Checksums: " +
+        sums +
+        ". Name a buffer that may differ in ignored_params. All ranks have dropped this "
+        "step's gradients.";
+  }
+  return "";
+}
+
+// Buckets that had a gradient trade places among themselves, and the others stay where they are.
+void Round::learn_order() {
+  std::map<const Reducer*, const int32_t*> filled;
+  for (size_t i = 0; i < roster_.reducers.size(); ++i) {
+    filled[roster_.reducers[i].get()] = agreement_->section(i).filled;
+  }
+  const auto time = [&](const BucketRef& ref) { return filled[ref.reducer][ref.index]; };
+  std::vector<BucketRef*> places;
+  std::vector<BucketRef> moving;
+  for (BucketRef& ref : roster_.order) {
+    // Comm hooks expect buckets by index, with is_last() at the end.
+    if (time(ref) > 0 && !ref.reducer->has_comm_hook) {
+      places.push_back(&ref);
+      moving.push_back(ref);
+    }
+  }
+  std::stable_sort(moving.begin(), moving.end(), [&](const BucketRef& a, const BucketRef& b) {
+    return time(a) < time(b);
+  });
+  for (size_t i = 0; i < places.size(); ++i) {
+    *places[i] = moving[i];
+  }
+}
+
+void Round::schedule_new_buckets(Reducer& reducer, const Section& section) {
+  const size_t known = reducer.buckets().size();
+  reducer.place_newly_trainable(section);
+  for (size_t i = known; i < reducer.buckets().size(); ++i) {
+    reducer.buckets()[i].position = plan_.size();
+    plan_.push_back({&reducer, i});
+    roster_.order.push_back({&reducer, i});
+  }
+}
+
+void Round::drop_retired() {
+  auto& order = roster_.order;
+  for (size_t i = roster_.reducers.size(); i-- > 0;) {
+    if (agreement_->section(i).retired) {
+      Reducer* const reducer = roster_.reducers[i].get();
+      const auto its = [reducer](const BucketRef& ref) { return ref.reducer == reducer; };
+      order.erase(std::remove_if(order.begin(), order.end(), its), order.end());
+      reducer->release();
+      roster_.reducers.erase(roster_.reducers.begin() + static_cast<std::ptrdiff_t>(i));
+    }
+  }
+}
+
+Round::Outcome Round::close() {
+  RECORD_USER_SCOPE("gradbuf::finish sync");
+  agreement_->receive(link_.wait(closing_));
+  Outcome outcome{!agreement_->ranks(Kind::kBackward).empty(), agreement_->ranks(Kind::kAbort)};
+
+  std::vector<std::pair<Reducer*, Section>> wanted;
+  std::vector<Reducer*> unscheduled;
+  for (size_t i = 0; i < roster_.reducers.size(); ++i) {
+    Reducer* const reducer = roster_.reducers[i].get();
+    const Section section = agreement_->section(i);
+    check_not_deleted(section.wanted, section.retired);
+    if (section.wanted) {
+      wanted.emplace_back(reducer, section);
+      if (!scheduled(*reducer)) {
+        unscheduled.push_back(reducer);
+      }
+      if (outcome.fault.empty()) {
+        outcome.fault = disagreement(section);
+      }
+    }
+  }
+  const bool keep = outcome.aborted_by.empty() && outcome.fault.empty();
+
+  schedule(unscheduled, /*in_backward=*/false);
+  if (keep) {
+    learn_order();
+    for (const auto& [reducer, section] : wanted) {
+      if (!section.retired) {
+        schedule_new_buckets(*reducer, section);
+      }
+    }
+  }
+  while (next_ < plan_.size()) {
+    send_next(Bucket::State::kLeftAtEnd);
+  }
+  for (const auto& [reducer, section] : wanted) {
+    if (keep) {
+      reducer->send_late(section, link_);
+    }
+    reducer->receive(link_);
+  }
+  exposed_->stop();
+
+  if (keep) {
+    const auto joined = static_cast<int>(agreement_->ranks(Kind::kJoined).size());
+    SyncRecord record;
+    record.collectives = link_.collectives() - collectives_at_start_;
+    record.exposed = exposed_;
+    for (const auto& [reducer, section] : wanted) {
+      if (joined > 0) {
+        reducer->make_up_for_joined(joined);
+      }
+      if (reducer->has_buffers && !section.retired) {
+        reducer->host().broadcast_buffers(agreement_->active_ranks().at(0));
+      }
+      reducer->close_synced(section, record);
+    }
+  }
+  for (const auto& reducer : roster_.reducers) {
+    if (reducer->pass() == Reducer::Pass::kSync) {
+      reducer->zero();
+      reducer->restart_window_count();
+      outcome.discarded.push_back(reducer);
+    } else if (reducer->pass() == Reducer::Pass::kLocal) {
+      reducer->close_locally();
+    }
+  }
+  drop_retired();
+  return outcome;
+}
+
+} // namespace gradbuf

@@ -1,0 +1,398 @@
+#include "sequencer.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace gradbuf {
+namespace {
+
+std::atomic<int64_t> sequencers_made{0};
+
+bool live(const Reducer& reducer) {
+  return reducer.life() == Reducer::Life::kLive;
+}
+
+bool inside_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+} // namespace
+
+class Sequencer::Entry {
+ public:
+  explicit Entry(Sequencer& sequencer) : sequencer_(sequencer), lock_(sequencer.mutex_) {
+    ++sequencer_.depth_;
+  }
+  ~Entry() {
+    --sequencer_.depth_;
+  }
+
+ private:
+  Sequencer& sequencer_;
+  std::lock_guard<std::recursive_mutex> lock_;
+  // Hooks run with grad mode on under create_graph=True, and callbacks on any device's thread.
+  at::NoGradGuard no_grad_;
+  c10::DeviceGuard device_{sequencer_.device_};
+};
+
+Sequencer::Sequencer(Link link, at::Device device)
+    : number_(sequencers_made++), device_(device), link_(std::move(link)) {}
+
+void Sequencer::add(const std::shared_ptr<Reducer>& reducer) {
+  const Entry entry(*this);
+  require_idle(*reducer, "Wrapping a model");
+  if (!roster_.reducers.empty()) {
+    // An empty round, so that deleted wrappers leave the roster and cost no opening message.
+    begin_round(Kind::kFinish);
+    start_closing();
+    close();
+  }
+  reducer->attach({weak_from_this(), reducer}, link_.world());
+  roster_.reducers.push_back(reducer);
+  // A model that is wrapped later tends to run later in forward, and so earlier in backward.
+  std::vector<BucketRef> order;
+  for (size_t i = 0; i < reducer->buckets().size(); ++i) {
+    order.push_back({reducer.get(), i});
+  }
+  roster_.order.insert(roster_.order.begin(), order.begin(), order.end());
+}
+
+void Sequencer::retire(Reducer& reducer) {
+  const Entry entry(*this);
+  reducer.retire();
+  const bool needed = phase_ == Phase::kRound && link_.world() > 1;
+  if (depth_ > 1 || needed || (phase_ != Phase::kBroken && watch_.running())) {
+    return;
+  }
+  if (phase_ != Phase::kBroken) {
+    recover();
+  }
+  reducer.release();
+}
+
+bool Sequencer::shut_down() {
+  const Entry entry(*this);
+  const bool matched = phase_ == Phase::kIdle || phase_ == Phase::kLocal;
+  phase_ = Phase::kBroken;
+  broken_by_ = "it was shut down";
+  round_.reset();
+  link_.close();
+  for (const auto& reducer : roster_.reducers) {
+    reducer->release();
+  }
+  return matched;
+}
+
+void Sequencer::check_usable(const Reducer& reducer) const {
+  TORCH_CHECK(
+      phase_ != Phase::kBroken,
+      "gradbuf: this process group can no longer sync gradients, because ", broken_by_);
+  TORCH_CHECK(
+      live(reducer),
+      "gradbuf: this wrapper is no longer active: it was deleted on this or another rank, or its "
+      "model was wrapped again. Keep a reference to the wrapper for as long as you train.");
+}
+
+void Sequencer::require_idle(const Reducer& reducer, const char* call) {
+  check_usable(reducer);
+  TORCH_CHECK(
+      depth_ == 1 && !(inside_backward() && watch_.running()), "gradbuf: ", call,
+      " is not possible inside backward.");
+  recover();
+}
+
+// Cleans up after a backward that raised.
+void Sequencer::recover() {
+  if (phase_ == Phase::kRound) {
+    TORCH_CHECK(
+        link_.world() == 1,
+        "gradbuf: the last backward raised, and the other ranks are waiting for its gradients. "
+        "Call abort_step() on this rank before you go on.");
+    for (const auto& reducer : roster_.reducers) {
+      reducer->receive(link_);
+    }
+  }
+  if (phase_ != Phase::kIdle) {
+    for (const auto& reducer : roster_.reducers) {
+      reducer->abandon_pass();
+    }
+  }
+  become_idle();
+}
+
+void Sequencer::become_idle() {
+  phase_ = Phase::kIdle;
+  round_.reset();
+  watch_.reset();
+  clock_ = 0;
+  for (const auto& reducer : roster_.reducers) {
+    if (reducer->life() == Reducer::Life::kRetired) {
+      reducer->release();
+    }
+  }
+}
+
+bool Sequencer::prepare_forward(Reducer& reducer) {
+  const Entry entry(*this);
+  check_usable(reducer);
+  if (watch_.died() && !inside_backward()) {
+    recover();
+  }
+  if (reducer.pass() == Reducer::Pass::kNone) {
+    reducer.prepare_forward();
+  }
+  return reducer.trainable();
+}
+
+void Sequencer::mark_outputs(Reducer& reducer, const std::vector<at::Tensor>& outputs) {
+  // No Entry: under its no_grad, a view that was changed in place would refuse to give its grad_fn.
+  const std::lock_guard<std::recursive_mutex> lock(mutex_);
+  for (const at::Tensor& output : outputs) {
+    reducer.mark_output(output, reducer.require_sync);
+  }
+}
+
+void Sequencer::zero(Reducer& reducer) {
+  const Entry entry(*this);
+  require_idle(reducer, "zero_grad_buffer()");
+  reducer.zero();
+}
+
+void Sequencer::finish(Reducer& reducer) {
+  const Entry entry(*this);
+  require_idle(reducer, "finish_grad_sync()");
+  if (reducer.has_unsynced_gradients()) {
+    reducer.join_round(/*in_backward=*/false);
+  }
+  do {
+    begin_round(Kind::kFinish);
+    start_closing();
+  } while (close());
+}
+
+void Sequencer::abort(Reducer& reducer) {
+  const Entry entry(*this);
+  check_usable(reducer);
+  TORCH_CHECK(
+      depth_ == 1 && !inside_backward(), "gradbuf: abort_step() is not possible inside backward.");
+  for (const auto& other : roster_.reducers) {
+    const bool in_step = other.get() == &reducer || other->pass() != Reducer::Pass::kNone;
+    if (in_step && other->pass() != Reducer::Pass::kSync && live(*other)) {
+      // Zeroing first leaves nothing in `.grad` for the pass to object to.
+      other->zero();
+      other->join_round(/*in_backward=*/false);
+    }
+  }
+  abort_round();
+}
+
+void Sequencer::abort_failed_round() {
+  const Entry entry(*this);
+  if (phase_ == Phase::kRound && depth_ == 1 && !inside_backward()) {
+    abort_round();
+  }
+}
+
+void Sequencer::abort_round() {
+  if (phase_ == Phase::kRound) {
+    round_->change_kind(Kind::kAbort);
+  } else {
+    begin_round(Kind::kAbort);
+  }
+  start_closing();
+  close();
+}
+
+void Sequencer::serve_as_joined() {
+  const Entry entry(*this);
+  for (const auto& reducer : std::vector(roster_.reducers)) {
+    if (!live(*reducer) || reducer->joining == Reducer::Joining::kNo) {
+      continue;
+    }
+    require_idle(*reducer, "join()");
+    if (reducer->has_unsynced_gradients()) {
+      // Microbatches that this rank ran before its data ended still count.
+      reducer->open_as_joined();
+    } else {
+      reducer->zero();
+    }
+  }
+  begin_round(Kind::kJoined);
+  start_closing();
+  close();
+}
+
+void Sequencer::leave_join(Reducer& reducer, bool served) {
+  const Entry entry(*this);
+  require_idle(reducer, "join()");
+  if (served && !reducer.has_unsynced_gradients()) {
+    reducer.zero();
+  }
+  reducer.restart_window_count();
+}
+
+SyncRecord Sequencer::record(const Reducer& reducer) {
+  const Entry entry(*this);
+  return reducer.record();
+}
+
+void Sequencer::enter_backward(Reducer& reducer) {
+  check_usable(reducer);
+  if (watch_.died()) {
+    recover();
+  }
+  watch_.observe(*this);
+  if (reducer.pass() != Reducer::Pass::kNone) {
+    return;
+  }
+  phase_ = std::max(phase_, Phase::kLocal);
+  reducer.open_for_backward();
+  if (phase_ == Phase::kRound) {
+    return;
+  }
+  bool sync = false;
+  for (const auto& other : roster_.reducers) {
+    if (live(*other) && other->pass() == Reducer::Pass::kNone && other->in_running_graph()) {
+      other->open_for_backward();
+    }
+    sync = sync || other->pass() == Reducer::Pass::kSync;
+  }
+  if (sync) {
+    begin_round(Kind::kBackward);
+  }
+}
+
+void Sequencer::reached_output(Reducer& reducer) {
+  const Entry entry(*this);
+  // Output hooks fire in torch.autograd.grad() too, which must neither write nor communicate.
+  if (running_graph_accumulates_all() ||
+      (live(reducer) && reducer.accumulates_in_running_graph())) {
+    enter_backward(reducer);
+    if (round_) {
+      round_->advance(nullptr);
+    }
+  }
+}
+
+void Sequencer::before_accumulate(Reducer& reducer, size_t slot) {
+  const Entry entry(*this);
+  if (live(reducer)) {
+    enter_backward(reducer);
+    reducer.before_accumulate(slot);
+  }
+}
+
+void Sequencer::after_accumulate(Reducer& reducer, size_t slot, bool had_gradient) {
+  const Entry entry(*this);
+  if (live(reducer) && reducer.pass() != Reducer::Pass::kNone) {
+    const Bucket* const touched = reducer.after_accumulate(slot, had_gradient, ++clock_);
+    if (round_) {
+      round_->advance(touched);
+    }
+  }
+}
+
+void Sequencer::resume() {
+  const Entry entry(*this);
+  watch_.observe(*this);
+}
+
+// Starts everything, for all groups, before it waits for anything.
+void Sequencer::task_ended(std::vector<std::shared_ptr<Sequencer>> sequencers) {
+  std::sort(sequencers.begin(), sequencers.end(), [](const auto& a, const auto& b) {
+    return a->number_ < b->number_;
+  });
+  // An error in one group must not leave the ranks of another waiting.
+  std::exception_ptr error;
+  const auto attempt = [&error](Sequencer& sequencer, auto step) {
+    try {
+      const Entry entry(sequencer);
+      step();
+    } catch (...) {
+      error = error ? error : std::current_exception();
+    }
+  };
+  std::vector<Sequencer*> closing;
+  for (const auto& sequencer : sequencers) {
+    attempt(*sequencer, [&] {
+      if (sequencer->start_ending_backward()) {
+        closing.push_back(sequencer.get());
+      }
+    });
+  }
+  for (Sequencer* sequencer : closing) {
+    attempt(*sequencer, [&] { sequencer->close(); });
+  }
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
+// Returns whether a round is now closing.
+bool Sequencer::start_ending_backward() {
+  if (!watch_.task_ended(*this)) {
+    // On a CPU, a nested backward ends on the thread of the node that encloses it.
+    TORCH_CHECK(
+        !device_.is_cpu() || torch::autograd::get_current_node(),
+        "gradbuf: two threads ran backward at once through wrappers of one process group. Run "
+        "them one after the other, or give each wrapper its own group.");
+    return false;
+  }
+  for (const auto& reducer : roster_.reducers) {
+    if (live(*reducer) && reducer->pass() != Reducer::Pass::kNone) {
+      reducer->check_direct_writes();
+    }
+  }
+  if (phase_ == Phase::kRound) {
+    start_closing();
+    return true;
+  }
+  for (const auto& reducer : roster_.reducers) {
+    if (reducer->pass() != Reducer::Pass::kNone) {
+      reducer->close_locally();
+    }
+  }
+  become_idle();
+  return false;
+}
+
+template <typename Step>
+void Sequencer::or_break(Step&& step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    phase_ = Phase::kBroken;
+    const auto* const ours = dynamic_cast<const c10::Error*>(&error);
+    const std::string cause = ours ? ours->what_without_backtrace() : error.what();
+    broken_by_ = "an earlier sync failed: " + cause.substr(0, cause.find('\n'));
+    throw;
+  }
+}
+
+void Sequencer::begin_round(Kind kind) {
+  or_break([&] { round_.emplace(kind, roster_, link_, device_); });
+  phase_ = Phase::kRound;
+}
+
+void Sequencer::start_closing() {
+  or_break([&] { round_->start_closing(); });
+}
+
+// Returns whether other ranks are still in their backward passes of this step.
+bool Sequencer::close() {
+  Round::Outcome outcome;
+  or_break([&] { outcome = round_->close(); });
+  become_idle();
+  TORCH_CHECK(outcome.fault.empty(), outcome.fault);
+  for (const auto& reducer : outcome.discarded) {
+    if (live(*reducer)) {
+      reducer->host().step_aborted(outcome.aborted_by);
+    }
+  }
+  return outcome.peers_in_backward && outcome.aborted_by.empty();
+}
+
+} // namespace gradbuf

@@ -1,0 +1,335 @@
+#include "slot.h"
+
+#include <ATen/ATen.h>
+
+#include <utility>
+
+namespace gradbuf {
+namespace {
+
+// Another tensor over the same memory, with a version counter of its own.
+at::Tensor independent_alias(const at::Tensor& tensor) {
+  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      c10::VariableVersion(/*version=*/0), /*allow_tensor_metadata_change=*/true));
+}
+
+int64_t version_of(const at::Tensor& tensor) {
+  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
+// The strides that autograd gives this parameter's gradient.
+std::vector<int64_t> grad_strides(const at::Tensor& param) {
+  if (param.is_non_overlapping_and_dense()) {
+    return param.strides().vec();
+  }
+  return at::empty(param.sizes(), at::kMeta).strides().vec();
+}
+
+// Autograd may have adopted a view of memory that others still read.
+bool can_hold_cast(const at::Tensor& grad, const at::Tensor& view, at::ScalarType dtype) {
+  return grad.defined() && grad.layout() == at::kStrided && grad.scalar_type() == dtype &&
+      grad.device() == view.device() && !grad.requires_grad() && grad.has_storage() &&
+      grad.storage().use_count() == 1 && same_layout(grad, view);
+}
+
+} // namespace
+
+void Casts::add(const at::Tensor& to, const at::Tensor& from) {
+  // The fused path of _foreach_copy_ wants one destination dtype.
+  Group& group = to.scalar_type() == at::kBFloat16 ? bf16_ : other_;
+  group.to.push_back(to);
+  group.from.push_back(from);
+}
+
+void Casts::run() {
+  for (const Group* group : {&bf16_, &other_}) {
+    if (!group->to.empty()) {
+      at::_foreach_copy_(group->to, group->from);
+    }
+  }
+}
+
+Use Slot::use() const {
+  if (use_ >= Use::kUsed) {
+    return use_;
+  }
+  if (has_grad()) {
+    return Use::kUsed;
+  }
+  return param_.requires_grad() ? Use::kTrainable : Use::kNone;
+}
+
+at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
+  view_ = independent_alias(
+      bucket.as_strided(param_.sizes(), grad_strides(param_), bucket.storage_offset() + offset));
+  main_grad_ = independent_alias(view_);
+  return main_grad_;
+}
+
+void Slot::release() {
+  *this = Slot(std::move(name_), at::Tensor(), direct_);
+}
+
+bool Slot::aliases_view(const at::Tensor& grad) const {
+  return grad.defined() && grad.is_alias_of(view_) && grad.scalar_type() == at::kFloat &&
+      grad.storage_offset() == view_.storage_offset() && same_layout(grad, view_);
+}
+
+bool Slot::is_published(const at::Tensor& grad) const {
+  return published() && grad.unsafeGetTensorImpl() == published_._unsafe_get_target();
+}
+
+bool Slot::grad_replaced() const {
+  return has_grad() && !is_published(param_.grad());
+}
+
+bool Slot::grad_spent(bool weight_counts) const {
+  const at::Tensor& grad = param_.grad();
+  return !is_published(grad) || version_of(grad) != published_version_ ||
+      (weight_counts && version_of(param_) != weight_version_);
+}
+
+// `saved = p.grad; p.grad = None` must keep `saved` intact, as it does in plain autograd.
+void Slot::unshare_old_grad() {
+  if (published_as_ != Form::kAlias || is_published(param_.grad()) || aliases_view(param_.grad())) {
+    return;
+  }
+  if (auto kept = published_.lock()) {
+    const at::Tensor old(std::move(kept));
+    if (aliases_view(old)) {
+      old.set_data(old.clone());
+    }
+  }
+}
+
+void Slot::prepare_for_writers(WriteQueue& queue) {
+  if (!placed()) {
+    return;
+  }
+  if (!has_grad() && (content_ != Content::kZero || written_since_settled())) {
+    content_ = Content::kStale;
+    if (direct_) {
+      unshare_old_grad();
+      zero_if_stale(queue);
+    }
+  }
+  // An edit of main_grad that a surviving cast does not show is still to be read by open().
+  if (!has_grad() || published_as_ != Form::kCopy) {
+    settled_version_ = version_of(main_grad_);
+  }
+}
+
+void Slot::forget(Use use) {
+  use_ = use;
+  hidden_grad_.reset();
+  late_.reset();
+  graph_.reset();
+}
+
+void Slot::mark_zeroed() {
+  forget();
+  content_ = Content::kZero;
+  published_as_ = Form::kNothing;
+  settled_version_ = placed() ? version_of(main_grad_) : 0;
+}
+
+void Slot::follow_param(WriteQueue& queue) {
+  TORCH_CHECK(
+      param_.device() == view_.device() && param_.sizes() == view_.sizes(), "gradbuf: '", name_,
+      "' is now ", param_.sizes(), " on ", param_.device(), " but its main_grad is ", view_.sizes(),
+      " on ", view_.device(), ". Move or resize the model before wrapping it, or wrap it again.");
+  if (param_.is_non_overlapping_and_dense() && !same_layout(param_, view_)) {
+    queue.flush();
+    at::Tensor& grad = param_.mutable_grad();
+    if (aliases_view(grad)) {
+      grad = grad.clone();
+    }
+    const at::Tensor values = view_.clone();
+    for (const at::Tensor* tensor : {&view_, &main_grad_}) {
+      tensor->unsafeGetTensorImpl()->set_sizes_and_strides(param_.sizes(), param_.strides());
+    }
+    view_.copy_(values);
+  }
+}
+
+void Slot::open(WriteQueue& queue, bool before_any_layer) {
+  forget(has_grad() ? Use::kUsed : Use::kNone);
+  follow_param(queue);
+  const at::Tensor& grad = param_.grad();
+  if (direct_) {
+    const bool current = grad.defined() ? aliases_view(grad) : content_ == Content::kZero;
+    TORCH_CHECK(
+        current || (before_any_layer && !written_since_settled()),
+        "gradbuf: a layer may already have added into the main_grad of '", name_,
+        "', which was still to be zeroed or updated from .grad. Run the forward pass through the "
+        "wrapper, or call zero_grad_buffer() before it.");
+    if (!grad.defined() && written_since_settled()) {
+      use_ = Use::kUsed;
+    }
+    if (!current) {
+      read_grad(queue);
+      zero_if_stale(queue);
+    }
+    content_ = use_ == Use::kUsed ? Content::kSum : Content::kZero;
+  } else {
+    read_grad(queue);
+  }
+  if (grad.defined() && grad.requires_grad()) {
+    graph_ = grad;
+  }
+  opened_version_ = version_of(main_grad_);
+}
+
+void Slot::read_grad(WriteQueue& queue) {
+  const at::Tensor& grad = param_.grad();
+  if (!grad.defined()) {
+    if (content_ != Content::kZero || written_since_settled()) {
+      content_ = Content::kStale;
+    }
+    return;
+  }
+  content_ = Content::kSum;
+  if (aliases_view(grad)) {
+    return;
+  }
+  const bool our_copy = published_as_ == Form::kCopy && is_published(grad);
+  if (our_copy && written_since_settled() && version_of(grad) == published_version_) {
+    return;
+  }
+  queue.retain_for_current_stream(grad);
+  write(conform(grad, view_), our_copy ? Op::kMerge : Op::kOverwrite, 1, queue);
+}
+
+// With `.grad` in place, AccumulateGrad would add into a bucket that may be in flight.
+void Slot::hide_grad() {
+  hidden_grad_ = std::move(param_.mutable_grad());
+}
+
+// Returns what AccumulateGrad stored. A first 16-bit gradient stays, to be the memory of the cast.
+at::Tensor Slot::unhide_grad(bool keep_as_cast) {
+  at::Tensor grad = std::exchange(param_.mutable_grad(), std::move(hidden_grad_));
+  hidden_grad_.reset();
+  if (keep_as_cast && !has_grad()) {
+    param_.mutable_grad() = grad;
+  }
+  return grad;
+}
+
+bool Slot::written_since_open() const {
+  return version_of(main_grad_) != opened_version_;
+}
+
+bool Slot::written_since_settled() const {
+  return version_of(main_grad_) != settled_version_;
+}
+
+void Slot::write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue) {
+  queue.push({view_, src, op, divisor}, ticket_);
+}
+
+void Slot::track_graph(const at::Tensor& grad) {
+  if (grad.requires_grad()) {
+    const at::AutoGradMode differentiable(true);
+    const at::Tensor dense = grad.is_sparse() ? grad.to_dense() : grad;
+    graph_ = graph_.defined() ? graph_ + dense : dense;
+  }
+}
+
+void Slot::take(const at::Tensor& grad, int64_t divisor, WriteQueue& queue) {
+  track_graph(grad);
+  Op op = Op::kOverwrite;
+  if (direct_) {
+    // The layer may add again, undivided, until the bucket leaves.
+    op = Op::kAdd;
+    divisor = 1;
+  } else if (content_ == Content::kSum) {
+    op = Op::kAdd;
+  } else if (content_ == Content::kDivided) {
+    op = Op::kAddDivided;
+  }
+  write(conform(grad, view_), op, divisor, queue);
+  content_ = divisor == 1 ? Content::kSum : Content::kDivided;
+  use_ = Use::kUsed;
+}
+
+void Slot::take_direct_write() {
+  content_ = Content::kSum;
+  use_ = Use::kUsed;
+  opened_version_ = version_of(main_grad_);
+}
+
+void Slot::hold_late(const at::Tensor& grad, WriteQueue& queue) {
+  track_graph(grad);
+  const Op op = late_.defined() ? Op::kAdd : Op::kOverwrite;
+  if (!late_.defined()) {
+    late_ = at::empty_like(view_);
+  }
+  queue.retain_for_current_stream(late_);
+  queue.push({late_, conform(grad, view_), op, 1}, ticket_);
+  use_ = Use::kLate;
+}
+
+void Slot::seal(int64_t divisor, WriteQueue& queue) {
+  if (content_ == Content::kStale || content_ == Content::kZero) {
+    // Even a slot known as zero: a write through `.data` would otherwise reach every rank.
+    write({}, Op::kOverwrite, 1, queue);
+  } else if (content_ == Content::kSum && divisor != 1) {
+    write({}, Op::kAdd, divisor, queue);
+  }
+  content_ = Content::kDivided;
+}
+
+void Slot::zero_if_stale(WriteQueue& queue) {
+  if (content_ == Content::kStale) {
+    write({}, Op::kOverwrite, 1, queue);
+    content_ = Content::kZero;
+  }
+}
+
+at::Tensor Slot::release_late() {
+  return std::exchange(late_, at::Tensor());
+}
+
+void Slot::add(const at::Tensor& values, WriteQueue& queue) {
+  write(values, Op::kAdd, 1, queue);
+}
+
+void Slot::publish(bool used, at::ScalarType dtype, Casts& casts) {
+  at::Tensor& grad = param_.mutable_grad();
+  if (!used) {
+    content_ = Content::kZero;
+    published_as_ = Form::kNothing;
+    return;
+  }
+  content_ = Content::kSum;
+  published_as_ = Form::kCopy;
+  if (graph_.defined()) {
+    // The value is the mean. The graph is this rank's share, which the next sync averages.
+    const at::AutoGradMode differentiable(true);
+    grad = view_.to(dtype) + (graph_ - graph_.detach()).nan_to_num().to(dtype);
+  } else if (dtype == at::kFloat) {
+    if (!aliases_view(grad)) {
+      grad = independent_alias(view_);
+    }
+    published_as_ = Form::kAlias;
+  } else {
+    if (!can_hold_cast(grad, view_, dtype)) {
+      grad = at::empty_like(view_, dtype);
+    }
+    casts.add(grad, view_);
+  }
+  published_ = grad.getIntrusivePtr();
+}
+
+// Runs after the casts, which move the version of `.grad`.
+void Slot::settle() {
+  forget();
+  settled_version_ = version_of(main_grad_);
+  if (published()) {
+    published_version_ = version_of(param_.grad());
+    weight_version_ = version_of(param_);
+  }
+}
+
+} // namespace gradbuf

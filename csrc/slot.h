@@ -1,0 +1,128 @@
+// One parameter's part of the buffer, and its traffic with `.grad`.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+#include "write_queue.h"
+
+namespace gradbuf {
+
+// What a rank knows of a parameter. The agreement takes the maximum over the ranks.
+enum class Use : int32_t { kNone, kTrainable, kUsed, kLate };
+
+// Casts of the buffer into 16-bit `.grad`s, collected so that a GPU needs few launches.
+class Casts {
+ public:
+  void add(const at::Tensor& to, const at::Tensor& from);
+  void run();
+
+ private:
+  struct Group {
+    std::vector<at::Tensor> to, from;
+  };
+  Group bf16_, other_;
+};
+
+// Note [.grad is the truth]
+// Between backward passes the user may do anything to `.grad`, and version counters do not see all
+// of it. So open() derives the slot's state from whatever `.grad` then holds, and publish() puts
+// the result back. A slot keeps no state that a failed backward could leave wrong.
+class Slot {
+ public:
+  Slot(std::string name, at::Tensor param, bool direct)
+      : name_(std::move(name)), param_(std::move(param)), direct_(direct) {}
+
+  const std::string& name() const {
+    return name_;
+  }
+  const at::Tensor& param() const {
+    return param_;
+  }
+  // Whether a layer adds into `main_grad` itself.
+  bool direct() const {
+    return direct_;
+  }
+  // A parameter that has never been trainable has no memory, and autograd keeps its `.grad`.
+  bool placed() const {
+    return view_.defined();
+  }
+  const at::Tensor& view() const {
+    return view_;
+  }
+  bool has_grad() const {
+    return param_.grad().defined();
+  }
+  Use use() const;
+
+  // Returns `main_grad`.
+  at::Tensor place(const at::Tensor& bucket, int64_t offset);
+  void release();
+
+  // Between backward passes.
+  bool published() const {
+    return published_as_ != Form::kNothing;
+  }
+  bool grad_replaced() const;
+  bool grad_spent(bool weight_counts) const;
+  void unshare_old_grad();
+  void prepare_for_writers(WriteQueue& queue);
+  void forget(Use use = Use::kNone);
+  void mark_zeroed();
+
+  // During one.
+  void open(WriteQueue& queue, bool before_any_layer);
+  void hide_grad();
+  at::Tensor unhide_grad(bool keep_as_cast);
+  bool written_since_open() const;
+  bool written_since_settled() const;
+  void take(const at::Tensor& grad, int64_t divisor, WriteQueue& queue);
+  void take_direct_write();
+  void hold_late(const at::Tensor& grad, WriteQueue& queue);
+  void seal(int64_t divisor, WriteQueue& queue);
+  void zero_if_stale(WriteQueue& queue);
+  at::Tensor release_late();
+  void add(const at::Tensor& values, WriteQueue& queue);
+  void publish(bool used, at::ScalarType dtype, Casts& casts);
+  void settle();
+
+ private:
+  enum class Content {
+    kStale,   // leftovers that stand for zero; never read, since NaN survives a product
+    kZero,    // really zero
+    kSum,     // this rank's sum
+    kDivided, // that sum over the number of ranks
+  };
+  enum class Form { kNothing, kAlias, kCopy };
+
+  bool aliases_view(const at::Tensor& grad) const;
+  bool is_published(const at::Tensor& grad) const;
+  void follow_param(WriteQueue& queue);
+  void read_grad(WriteQueue& queue);
+  void write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue);
+  void track_graph(const at::Tensor& grad);
+
+  std::string name_;
+  at::Tensor param_;
+  bool direct_;
+
+  // Two tensors over the same memory. Only the user's writes move `main_grad_`'s version.
+  at::Tensor view_, main_grad_;
+  Content content_ = Content::kZero;
+  Use use_ = Use::kNone;
+  WriteQueue::Ticket ticket_ = 0;
+  int64_t settled_version_ = 0, opened_version_ = 0;
+
+  // Weak, so that zero_grad() frees a cast.
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> published_{
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
+  Form published_as_ = Form::kNothing;
+  int64_t published_version_ = 0, weight_version_ = 0;
+
+  at::Tensor hidden_grad_; // `.grad`, while AccumulateGrad runs
+  at::Tensor late_;        // what arrived after the bucket left
+  at::Tensor graph_;       // the differentiable local sum, under create_graph=True
+};
+
+} // namespace gradbuf

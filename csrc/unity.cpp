@@ -1,0 +1,16 @@
+// torch's headers take far longer to compile than our code, so all that needs them but not Python
+// is one translation unit.
+#include "agreement.cpp"
+#include "backward_watch.cpp"
+#include "hooks.cpp"
+#include "kernel.cpp"
+#include "late.cpp"
+#include "link.cpp"
+#include "reducer_idle.cpp"
+#include "reducer_pass.cpp"
+#include "reducer_round.cpp"
+#include "round.cpp"
+#include "sequencer.cpp"
+#include "slot.cpp"
+#include "window.cpp"
+#include "write_queue.cpp"

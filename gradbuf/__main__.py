@@ -1,0 +1,72 @@
+"""`python -m gradbuf check`: builds the extension and verifies the kernels on every device."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import platform
+import sys
+from collections.abc import Callable
+from importlib import metadata
+
+import torch
+
+import gradbuf
+from gradbuf import _backends, _build
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _build_extension() -> str:
+    _build.load()
+    return _build.build_key()
+
+
+def _check_device(device: torch.device) -> str:
+    backend = _backends.native(device)
+    _backends.verify(backend, device)
+    name = f" on {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
+    return f"{backend.name} kernel matches the reference{name}"
+
+
+def _passes(subject: str, step: Callable[[], str]) -> bool:
+    try:
+        print(f"{subject:<10} ok: {step()}", flush=True)
+    except Exception as error:
+        print(f"{subject:<10} FAILED: {error}", flush=True)
+        return False
+    return True
+
+
+def check() -> bool:
+    print(f"{'gradbuf':<10} {gradbuf.__version__}")
+    print(f"{'python':<10} {platform.python_version()}")
+    print(f"{'torch':<10} {torch.__version__}")
+    print(f"{'triton':<10} {_version('triton')}", flush=True)
+    if not _passes("extension", _build_extension):
+        return False
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    results = [
+        _passes(str(device), functools.partial(_check_device, device))
+        for device in (torch.device("cpu"), *gpus)
+    ]
+    if not gpus:
+        print(f"{'cuda':<10} no device")
+    return all(results)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m gradbuf")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("check", help="build the extension and verify the kernels on every device")
+    parser.parse_args()
+    return 0 if check() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

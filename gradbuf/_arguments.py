@@ -1,0 +1,87 @@
+"""Checks and resolves the constructor arguments that come from torch's DistributedDataParallel."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_Device = int | str | torch.device
+
+
+def resolve_group(
+    group: dist.ProcessGroup | None, mesh: DeviceMesh | None
+) -> dist.ProcessGroup | None:
+    if mesh is not None:
+        if group is not None:
+            raise ValueError("gradbuf: pass process_group or device_mesh, not both.")
+        if mesh.ndim != 1:
+            raise ValueError(
+                f"gradbuf: device_mesh has {mesh.ndim} dimensions. Pass its data-parallel one, "
+                "as in mesh['dp']."
+            )
+        return mesh.get_group()
+    if group is not None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(f"gradbuf: this rank is not a member of process_group ({group!r}).")
+        return group
+    if dist.is_initialized():
+        return dist.group.WORLD
+    # Each process would otherwise train alone, and nothing would look wrong.
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        raise RuntimeError(
+            f"gradbuf: WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no process group. "
+            "Call torch.distributed.init_process_group() before wrapping."
+        )
+    return None
+
+
+def check_supported(module: object, mixed_precision: object, lazy_bucket_allocation: bool) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"gradbuf: module must be a torch.nn.Module, not {type(module).__name__}.")
+    for name, child in module.named_modules():
+        if isinstance(child, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                f"gradbuf: {repr(name) if name else 'the module'} is a DistributedDataParallel "
+                "already. Wrap each parameter once; the model is in its .module."
+            )
+    if mixed_precision is not None:
+        raise ValueError(
+            "gradbuf: mixed_precision is not supported. Use torch.autocast, or convert the model "
+            "to bfloat16: gradients are summed in fp32 either way."
+        )
+    if lazy_bucket_allocation:
+        raise ValueError(
+            "gradbuf: lazy_bucket_allocation is not supported, because main_grad always exists. "
+            "Leave it out."
+        )
+
+
+def _index(device: _Device, model: torch.device, argument: str) -> int:
+    named = torch.device(model.type, device) if isinstance(device, int) else torch.device(device)
+    if model.type == "cpu" or named.type != model.type:
+        raise ValueError(
+            f"gradbuf: {argument} names {device!r}, but the model is on {model}. Leave it out, or "
+            "move the model first."
+        )
+    return torch.cuda.current_device() if named.index is None else named.index
+
+
+def resolve_devices(
+    device_ids: Sequence[_Device] | None, output_device: _Device | None, model: torch.device
+) -> tuple[list[int] | None, int | None]:
+    if not device_ids:
+        return None, None
+    indices = [_index(device, model, "device_ids") for device in device_ids]
+    if indices != [model.index]:
+        raise ValueError(f"gradbuf: device_ids is {indices}, but the model is on {model} alone.")
+    if output_device is None:
+        return indices, indices[0]
+    return indices, _index(output_device, model, "output_device")

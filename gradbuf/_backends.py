@@ -1,0 +1,82 @@
+"""Chooses the accumulate kernel for a device, and checks it there before it is trusted."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from gradbuf import _C
+from gradbuf.kernels import reference
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    kernel: _C.Kernel
+
+
+def cpu(portable: bool = False) -> Backend:
+    name = "c++ avx2" if _C.has_avx2() and not portable else "c++ portable"
+    return Backend(name, _C.cpu_kernel(portable))
+
+
+def triton() -> Backend:
+    from gradbuf.kernels import accumulate
+
+    return Backend("triton", _C.table_kernel(accumulate.launch, accumulate.BLOCK))
+
+
+def pytorch() -> Backend:
+    return Backend("pytorch reference", _C.reference_kernel(reference.accumulate))
+
+
+def native(device: torch.device) -> Backend:
+    return cpu() if device.type == "cpu" else triton()
+
+
+def verify(backend: Backend, device: torch.device) -> None:
+    """Raises unless every operation gives exactly the reference's result."""
+    # Longer than a block, so that both the full and the masked path run.
+    numel = 4096 + 37
+    # Not random: the generators belong to the user's program.
+    wave = torch.arange(2 * numel + 1, dtype=torch.float32, device=device).sin()
+    rows = []
+    for dtype, op in itertools.product((*DTYPES, None), reference.Op):
+        # The sources of ADD are misaligned. Half of MERGE's are the old value's rounding.
+        shift = int(op == reference.Op.ADD)
+        src = None if dtype is None else wave.to(dtype)[shift : numel + shift]
+        dst = torch.cat([wave[: numel // 2], wave[-(numel - numel // 2) :]])
+        rows.append((dst, src, op.value, 1 if op == reference.Op.MERGE else 3))
+    expected = [dst.clone() for dst, *_ in rows]
+    with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
+        backend.kernel.run(rows)
+    for want, (dst, src, code, divisor) in zip(expected, rows, strict=True):
+        reference.accumulate(want, src, code, divisor)
+        if not torch.equal(dst, want):
+            source = "no source" if src is None else src.dtype
+            raise RuntimeError(
+                f"the {backend.name} kernel is wrong on {device} for "
+                f"{reference.Op(code).name} with {source}"
+            )
+
+
+@functools.cache
+def select(device: torch.device) -> Backend:
+    try:
+        backend = native(device)
+        verify(backend, device)
+    except Exception as error:
+        warnings.warn(
+            f"gradbuf: the fused kernel is not usable on {device} ({error!r}). Gradients are "
+            "accumulated by plain PyTorch operations, which is right but slower.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return pytorch()
+    return backend

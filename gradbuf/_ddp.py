@@ -1,0 +1,320 @@
+"""gradbuf in place of torch's DistributedDataParallel."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.utils import _to_kwargs
+
+from gradbuf import _arguments, _channel, _comm_hook, _engine, _inventory, _join, _outputs, _report
+from gradbuf._layout import BucketCaps
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"gradbuf: {name} is not supported. {remedy}")
+
+    return refuse
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """Averages gradients over the ranks into fp32 `main_grad` buffers, while backward runs.
+
+    Takes torch's arguments, and docs/migrating.md says what each does here. All ranks of the group
+    must construct it together. Without a process group it works as one rank.
+
+    Args:
+        fp32_grads: make `.grad` the fp32 `main_grad` itself for 16-bit parameters too. This saves
+            a cast and its memory, but the optimizer must accept such gradients.
+        ignored_params: parameters and buffers, or their names, that gradbuf leaves alone.
+        direct_grad_params: parameters, or their names, whose layers add into `main_grad`
+            themselves.
+    """
+
+    process_group: dist.ProcessGroup | None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: DeviceMesh | None = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
+        *,
+        fp32_grads: bool = False,
+        ignored_params: _inventory.Selection = (),
+        direct_grad_params: _inventory.Selection = (),
+    ) -> None:
+        # torch's own constructor would build its reducer.
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        self._engine: _engine.Engine | None = None
+        self._require_sync = True
+        self.process_group = _arguments.resolve_group(process_group, device_mesh)
+
+        def prepare() -> tuple[_inventory.Inventory, _engine.Settings]:
+            _arguments.check_supported(module, mixed_precision, lazy_bucket_allocation)
+            self.module = module
+            self.parameters_to_ignore = _inventory.names_ignored_by_torch(module)
+            self.parameters_to_ignore |= _inventory.names_of(
+                module, ignored_params, "ignored_params"
+            )
+            self._direct_names = _inventory.names_of(
+                module, direct_grad_params, "direct_grad_params"
+            )
+            legacy = broadcast_buffers is None or bool(broadcast_buffers)
+            self._settings = _engine.Settings(
+                caps=BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list),
+                fp32_grads=bool(fp32_grads),
+                init_sync=bool(init_sync),
+                init_sync_buffers=legacy or forward_sync_buffers is not None,
+                sync_buffers=legacy if forward_sync_buffers is None else bool(forward_sync_buffers),
+            )
+            inventory = self._take_inventory()
+            self.device_ids, self.output_device = _arguments.resolve_devices(
+                device_ids, output_device, inventory.device
+            )
+            return inventory, self._settings
+
+        self._adopt(_engine.create(prepare, self.process_group))
+
+        # Hosts and torch's compiler read these. Only the last two have an effect.
+        self.dim = dim
+        self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.static_graph = static_graph
+        self.require_forward_param_sync = True
+        self._require_manual_backward_finalization = False
+        self.use_side_stream_for_tensor_copies = True
+        # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
+        self.bucket_bytes_cap = max(4 * max(self._settings.caps.sizes), 2**20)
+
+    def _take_inventory(self) -> _inventory.Inventory:
+        return _inventory.Inventory(self.module, self.parameters_to_ignore, self._direct_names)
+
+    def _adopt(self, engine: _engine.Engine) -> None:
+        self._engine = engine
+        self.device = engine.inventory.device
+        self.device_type = self.device.type
+        engine.reducer.require_sync = self._require_sync
+        # At exit the memory goes anyway, and closing would copy every gradient.
+        weakref.finalize(self, engine.close).atexit = False
+
+    def _running_engine(self) -> _engine.Engine:
+        """A copy of a wrapper gets its engine here, when it is first trained."""
+        if self._engine is None:
+            if self._on_subgroup and self.process_group is None:
+                raise RuntimeError(
+                    "gradbuf: this wrapper was unpickled without its process group. Wrap its "
+                    ".module again."
+                )
+            self.process_group = _arguments.resolve_group(self.process_group, None)
+            settings = dataclasses.replace(self._settings, init_sync=False)
+            self._adopt(
+                _engine.create(lambda: (self._take_inventory(), settings), self.process_group)
+            )
+        assert self._engine is not None
+        return self._engine
+
+    # The compiler skips this frame and compiles the module that it calls.
+    @torch._disable_dynamo(recursive=False)
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        inputs, kwargs, trains = self._before_forward(inputs, kwargs)
+        # This tells the compiler to cut its graph at bucket boundaries, which keeps the overlap.
+        with self._inside_ddp_forward():
+            output = self.module(*inputs, **kwargs)
+        return self._after_forward(output) if trains else output
+
+    @torch._disable_dynamo
+    def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, bool]:
+        if self.device_ids and (inputs or kwargs):
+            target = torch.device(self.device_type, self.device_ids[0])
+            moved = _to_kwargs(inputs, kwargs, target, self.use_side_stream_for_tensor_copies)
+            inputs, kwargs = moved[0][0], moved[1][0]
+        if not torch.is_grad_enabled():
+            return inputs, kwargs, False
+        if self._engine is None and not any(p.requires_grad for p in self.module.parameters()):
+            return inputs, kwargs, False
+        engine = self._running_engine()
+        engine.end_aborted_step()
+        engine.inventory.check_no_new_parameters(self.module)
+        if _join.throws_early(self):
+            Join.notify_join_context(self)
+        return inputs, kwargs, engine.channel.sequencer.prepare_forward(engine.reducer)
+
+    @torch._disable_dynamo
+    def _after_forward(self, output: Any) -> Any:
+        engine = self._running_engine()
+        output, tensors = _outputs.entry_points(output, self.module.training)
+        engine.channel.sequencer.mark_outputs(engine.reducer, tensors)
+        return output
+
+    def zero_grad_buffer(self) -> None:
+        """Zeroes every `main_grad` now and sets every `.grad` to None."""
+        engine = self._running_engine()
+        engine.end_aborted_step()
+        engine.channel.sequencer.zero(engine.reducer)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._engine is not None:
+            self._engine.end_aborted_step()
+
+    def finish_grad_sync(self) -> None:
+        """Reduces whatever is not reduced yet. All ranks call it, with or without a backward."""
+        self._running_engine().finish()
+
+    def abort_step(self) -> None:
+        """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""
+        engine = self._running_engine()
+        engine.channel.sequencer.abort(engine.reducer)
+
+    def report(self) -> _report.Report:
+        """Describes the last sync on this rank. On a GPU, waits for it to finish."""
+        if self._engine is None:
+            raise RuntimeError("gradbuf: this copy of a wrapper has not been trained yet.")
+        return _report.report(self._engine)
+
+    def register_comm_hook(self, state: object, hook: _comm_hook.Hook) -> None:
+        """Has `hook` reduce each bucket, as in torch. All ranks call it, once."""
+        engine = self._running_engine()
+        if not callable(hook):
+            raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
+        if engine.comm_hook is not None:
+            raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
+        if self.process_group is not None:
+            meeting = _channel.meet(self.process_group)
+            if difference := meeting.first_difference([_comm_hook.name_of(hook)]):
+                raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
+        engine.comm_hook = _comm_hook.CommHook(
+            state, hook, self.process_group, engine.channel.buckets
+        )
+        engine.reducer.has_comm_hook = True
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Join:
+        """A context in which the ranks may run different numbers of steps."""
+        if self._running_engine().channel.world == 1:
+            enable = False
+        return Join(
+            [self],
+            enable,
+            throw_on_early_termination,
+            divide_by_initial_world_size=divide_by_initial_world_size,
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        divide = kwargs.get("divide_by_initial_world_size", True)
+        return _join.GradbufJoinHook(self, self._running_engine(), divide)
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self._require_sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._require_sync = bool(value)
+        if self._engine is not None:
+            self._engine.reducer.require_sync = bool(value)
+
+    @property
+    def forward_sync_buffers(self) -> bool:
+        return self._settings.sync_buffers
+
+    @forward_sync_buffers.setter
+    def forward_sync_buffers(self, value: bool) -> None:
+        self._settings = dataclasses.replace(self._settings, sync_buffers=bool(value))
+        if self._engine is not None:
+            self._engine.sync_buffers(bool(value))
+
+    broadcast_buffers = forward_sync_buffers
+
+    # Backward always finishes the sync itself, so finishing by hand has nothing left to do.
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        return self._require_manual_backward_finalization
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        self._require_manual_backward_finalization = required
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        return self._require_manual_backward_finalization
+
+    def finalize_backward(self) -> None:
+        if torch._C._current_graph_task_id() != -1:
+            raise RuntimeError("gradbuf: call finalize_backward() after backward has returned.")
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
+    _register_builtin_comm_hook = _unsupported(
+        "_register_builtin_comm_hook", "Pass the Python hook to register_comm_hook."
+    )
+    _register_buffer_comm_hook = _unsupported(
+        "_register_buffer_comm_hook", "Pass broadcast_buffers=False and sync buffers yourself."
+    )
+    _register_fused_optim = _unsupported("_register_fused_optim", "Step after backward.")
+    _update_process_group = _unsupported("_update_process_group", "Wrap the model again.")
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = self.__dict__.get("_modules", {}).get("module")
+            if module is None or name.startswith("__"):
+                raise
+            return getattr(module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__ | {"_engine": None, "process_group": None}
+        state.pop("_compiled_call_impl", None)
+        if self.process_group is not None:
+            state["_on_subgroup"] = self.process_group is not dist.group.WORLD
+        state.setdefault("_on_subgroup", False)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        Joinable.__init__(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.process_group = self.process_group
+        return twin

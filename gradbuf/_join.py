@@ -1,0 +1,83 @@
+"""Takes part in torch's Join, for ranks whose data ends at different steps.
+
+Join pairs one all-reduce of each active rank with one call of main_hook() on each joined rank.
+Active ranks make theirs once per sync, not once per forward, so no_sync() needs no matching.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+
+from gradbuf import _C
+from gradbuf._engine import Engine
+
+# The hooks whose Join still exists, oldest first.
+_hooks: list[weakref.ref[GradbufJoinHook]] = []
+
+
+def throws_early(joinable: Joinable) -> bool:
+    """Such a Join must hear from forward, before any collective of the model's own."""
+    config = joinable._join_config
+    return bool(config.enable and config.throw_on_early_termination)
+
+
+def _live_hooks() -> list[GradbufJoinHook]:
+    _hooks[:] = [ref for ref in _hooks if ref() is not None]
+    return [hook for ref in _hooks if (hook := ref()) is not None]
+
+
+def _stop_joining(engine: Engine) -> None:
+    if all(hook.engine is not engine for hook in _live_hooks()):
+        engine.reducer.joining = _C.Joining.NO
+
+
+class GradbufJoinHook(JoinHook):
+    """Join tells nobody when it is entered, so a wrapper is joining while its hook exists."""
+
+    def __init__(
+        self, joinable: Joinable, engine: Engine, divide_by_initial_world_size: bool
+    ) -> None:
+        self.engine = engine
+        self._joinable = joinable
+        wrapper = weakref.ref(joinable)
+
+        def notify() -> None:
+            alive = wrapper()
+            if alive is not None and not throws_early(alive):
+                Join.notify_join_context(alive)
+
+        engine.on_round = notify
+        engine.reducer.joining = (
+            _C.Joining.DIVIDE_BY_WORLD
+            if divide_by_initial_world_size
+            else _C.Joining.DIVIDE_BY_ACTIVE
+        )
+        # An earlier Join of this wrapper has lost its settings to the new one.
+        _hooks[:] = [weakref.ref(hook) for hook in _live_hooks() if hook.engine is not engine]
+        _hooks.append(weakref.ref(self))
+        weakref.finalize(self, _stop_joining, engine).atexit = False
+
+    def _serves_channel(self) -> bool:
+        # One round covers all wrappers of the channel.
+        peers = [hook for hook in _live_hooks() if hook.engine.channel is self.engine.channel]
+        leaders = [hook for hook in peers if hook._joinable._join_config.is_first_joinable]
+        if self._joinable._join_config.is_first_joinable:
+            return True
+        return not leaders and peers[0].engine is self.engine
+
+    def main_hook(self) -> None:
+        if self._serves_channel():
+            self.engine.channel.sequencer.serve_as_joined()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        engine = self.engine
+        engine.channel.sequencer.leave_join(engine.reducer, not is_last_joiner)
+        root = torch.tensor(
+            engine.channel.rank if is_last_joiner else -1, device=engine.channel.device
+        )
+        dist.all_reduce(root, dist.ReduceOp.MAX, self._joinable.join_process_group)
+        engine.broadcast_state(int(root), engine.reducer.has_buffers)

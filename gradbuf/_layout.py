@@ -1,0 +1,98 @@
+"""Where each parameter's gradient lies in the buffer: arithmetic on sizes, in fp32 elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+# Slots start on 256-byte boundaries, so the kernels' 128-bit paths apply.
+SLOT_ALIGNMENT = 64
+# Each rank's equal share of a bucket is a multiple of this, so a bucket can be reduce-scattered.
+SHARD_ALIGNMENT = 128
+
+_NUMEL_PER_MIB = 2**20 // 4
+_DEFAULT_CAP_MB = 25
+# Nothing hides the last bucket's all-reduce, so caps shrink toward the end of backward.
+_LAST_CAP = 1 * _NUMEL_PER_MIB
+_TAPER = 4
+
+
+@dataclass(frozen=True)
+class BucketCaps:
+    """`sizes` apply from the start of backward and the last repeats, unless `taper` is set."""
+
+    sizes: tuple[int, ...]
+    taper: bool
+
+    @staticmethod
+    def from_mb(cap_mb: float | None, cap_mb_list: Sequence[float] | None) -> BucketCaps:
+        if cap_mb is not None:
+            _to_numel("bucket_cap_mb", cap_mb)
+        if cap_mb_list:
+            return BucketCaps(
+                tuple(_to_numel("bucket_cap_mb_list", mb) for mb in cap_mb_list), False
+            )
+        return BucketCaps((_to_numel("bucket_cap_mb", cap_mb or _DEFAULT_CAP_MB),), True)
+
+
+def _to_numel(argument: str, mb: object) -> int:
+    if not isinstance(mb, numbers.Real) or not 0 < float(mb) < math.inf:
+        raise ValueError(f"gradbuf: {argument} must be a positive number of MiB, not {mb!r}.")
+    return math.ceil(float(mb) * _NUMEL_PER_MIB)
+
+
+@dataclass(frozen=True)
+class BucketLayout:
+    start: int
+    numel: int
+    slots: tuple[int, ...]
+    offsets: tuple[int, ...]  # from `start`
+
+
+def _round_up(numel: int, multiple: int) -> int:
+    return -(-numel // multiple) * multiple
+
+
+def _tapered(cap: int) -> Iterator[int]:
+    size = _LAST_CAP
+    while True:
+        yield min(size, cap)
+        size = min(size * _TAPER, cap)
+
+
+def _group(slots: Iterable[int], numels: Mapping[int, int], caps: Iterator[int]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    room = 0
+    for slot in slots:
+        numel = _round_up(numels[slot], SLOT_ALIGNMENT)
+        if not groups or numel > max(room, 0):
+            groups.append([])
+            room = next(caps)
+        groups[-1].append(slot)
+        room -= numel
+    return groups
+
+
+def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[BucketLayout]:
+    """Lays out slots, given by number in registration order, last first.
+
+    A slot is never split, so one above the cap has a bucket to itself.
+    """
+    if caps.taper:
+        groups = [group[::-1] for group in _group(numels, numels, _tapered(caps.sizes[0]))][::-1]
+    else:
+        sizes = itertools.chain(caps.sizes, itertools.repeat(caps.sizes[-1]))
+        groups = _group(list(numels)[::-1], numels, sizes)
+
+    buckets = []
+    start = 0
+    for group in groups:
+        padded = (_round_up(numels[slot], SLOT_ALIGNMENT) for slot in group)
+        *offsets, end = itertools.accumulate(padded, initial=0)
+        numel = _round_up(end, SHARD_ALIGNMENT * world)
+        buckets.append(BucketLayout(start, numel, tuple(group), tuple(offsets)))
+        start += numel
+    return buckets

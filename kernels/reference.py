@@ -1,0 +1,33 @@
+"""The accumulate kernel in plain PyTorch: the oracle for the others, and their fallback."""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+
+
+class Op(enum.IntEnum):
+    """How a slot's old value enters the new one. csrc/cpu_kernel.h uses the same numbers."""
+
+    OVERWRITE = 0
+    ADD = 1
+    ADD_DIVIDED = 2
+    MERGE = 3
+
+
+@torch.no_grad()
+def accumulate(dst: torch.Tensor, src: torch.Tensor | None, op: int, divisor: int) -> None:
+    """Updates the fp32 tensor `dst`. A missing `src` stands for zeros."""
+    value = torch.zeros_like(dst) if src is None else src.float()
+    # On CUDA, torch would turn a division by a Python number into a product with its reciprocal.
+    by = dst.new_full((), divisor)
+    if op == Op.OVERWRITE:
+        dst.copy_(value / by)
+    elif op == Op.ADD:
+        dst.copy_((dst + value) / by)
+    elif op == Op.ADD_DIVIDED:
+        dst.add_(value / by)
+    else:
+        rounded = dst if src is None else dst.to(src.dtype).float()
+        dst.copy_(torch.where((rounded == value) & (value != 0), dst, value))
