@@ -112,7 +112,8 @@ class Reducer {
     // torch's comm hooks divide by the number of ranks themselves.
     return pass_ == Pass::kSync && !has_comm_hook ? world_ : 1;
   }
-  at::ScalarType grad_dtype(const Slot& slot) const;
+  at::ScalarType grad_dtype(size_t slot) const;
+  void place_provisionally(Slot& slot);
   void tap_parameters();
   void open(Pass pass, bool before_any_layer);
   void expect_gradients(bool cautious);
@@ -124,6 +125,7 @@ class Reducer {
   std::vector<Slot> slots_;
   std::vector<Tap> taps_;
   std::vector<Forecast> forecasts_;
+  // Null for a parameter that was frozen at the last sync.
   std::vector<Bucket*> bucket_of_;
   // A deque, so that a new bucket does not move the others.
   std::deque<Bucket> buckets_;
@@ -156,7 +158,7 @@ void Reducer::publish(Used used) {
   Casts casts;
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].placed()) {
-      slots_[i].publish(used(i), grad_dtype(slots_[i]), casts);
+      slots_[i].publish(used(i), grad_dtype(i), casts);
     }
   }
   casts.run();

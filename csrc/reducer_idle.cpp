@@ -106,6 +106,11 @@ void Reducer::zero() {
   for (const Bucket& bucket : buckets_) {
     bucket.flat.zero_();
   }
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].placed() && !bucket_of_[i]) {
+      slots_[i].view().zero_();
+    }
+  }
 }
 
 } // namespace gradbuf

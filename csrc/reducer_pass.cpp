@@ -1,4 +1,5 @@
 // A reducer during backward: gradients go into their slots, and buckets fill.
+#include <ATen/ATen.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -16,8 +17,18 @@ std::string undeclared_write(const Slot& slot) {
 
 } // namespace
 
-at::ScalarType Reducer::grad_dtype(const Slot& slot) const {
-  return fp32_grads_ ? at::kFloat : slot.param().grad_dtype().value_or(slot.param().scalar_type());
+at::ScalarType Reducer::grad_dtype(size_t slot) const {
+  const at::Tensor& param = slots_[slot].param();
+  const bool fp32 = fp32_grads_ && bucket_of_[slot];
+  return fp32 ? at::kFloat : param.grad_dtype().value_or(param.scalar_type());
+}
+
+// A newly unfrozen parameter sums in memory of its own until the ranks agree on a bucket for it.
+void Reducer::place_provisionally(Slot& slot) {
+  const at::Tensor& param = slot.param();
+  if (!slot.placed() && slot.use() != Use::kNone && !param.is_complex()) {
+    slot.place(at::zeros({param.numel()}, param.options().dtype(at::kFloat)), 0);
+  }
 }
 
 bool Reducer::accumulates_in_running_graph() const {
@@ -44,6 +55,7 @@ void Reducer::open(Pass pass, bool before_any_layer) {
     slot.unshare_old_grad();
   }
   for (Slot& slot : slots_) {
+    place_provisionally(slot);
     if (slot.placed()) {
       slot.open(queue_, before_any_layer);
     }
@@ -109,12 +121,19 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
     return nullptr;
   }
   queue_.follow_current_stream();
-  Bucket& bucket = *bucket_of_[index];
-  at::Tensor grad = slot.unhide_grad(grad_dtype(slot) != at::kFloat);
+  at::Tensor grad = slot.unhide_grad(grad_dtype(index) != at::kFloat);
   TORCH_CHECK(
       grad.defined() || !had_gradient || !slot.param().requires_grad(),
       "gradbuf: a hook removed the .grad of '", slot.name(),
       "' before it was reduced. Stepping an optimizer inside backward is not supported.");
+  if (!bucket_of_[index]) {
+    if (grad.defined()) {
+      slot.take(grad, 1, queue_);
+    }
+    forecasts_[index].fire(torch::autograd::get_current_graph_task_id() == opening_task_);
+    return nullptr;
+  }
+  Bucket& bucket = *bucket_of_[index];
   if (slot.direct()) {
     TORCH_CHECK(
         !bucket.left(), "gradbuf: a layer added into the main_grad of '", slot.name(),
@@ -167,7 +186,7 @@ void Reducer::check_direct_write(size_t index) {
 
 void Reducer::check_direct_writes() {
   for (size_t i = 0; i < slots_.size(); ++i) {
-    if (slots_[i].placed()) {
+    if (bucket_of_[i]) {
       check_direct_write(i);
     }
   }

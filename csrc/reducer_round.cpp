@@ -98,7 +98,7 @@ void Reducer::describe(const Section& section, int rank) {
 void Reducer::place_newly_trainable(const Section& section) {
   std::vector<size_t> fresh;
   for (size_t i = 0; i < slots_.size(); ++i) {
-    if (!slots_[i].placed() && use_in(section, i) != Use::kNone) {
+    if (!bucket_of_[i] && use_in(section, i) != Use::kNone) {
       fresh.push_back(i);
     }
   }
@@ -106,8 +106,17 @@ void Reducer::place_newly_trainable(const Section& section) {
     return;
   }
   queue_.follow_current_stream();
-  host_->place(fresh);
+  queue_.flush();
+  std::vector<size_t> unopened;
   for (const size_t i : fresh) {
+    if (slots_[i].placed()) {
+      queue_.retain_for_current_stream(slots_[i].view());
+    } else {
+      unopened.push_back(i);
+    }
+  }
+  host_->place(fresh);
+  for (const size_t i : unopened) {
     slots_[i].open(queue_, /*before_any_layer=*/true);
   }
 }

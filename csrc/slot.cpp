@@ -57,13 +57,18 @@ Use Slot::use() const {
   if (has_grad()) {
     return Use::kUsed;
   }
-  return param_.requires_grad() ? Use::kTrainable : Use::kNone;
+  return placed() || param_.requires_grad() ? Use::kTrainable : Use::kNone;
 }
 
 at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
+  const at::Tensor earlier = std::move(view_);
   view_ = independent_alias(
       bucket.as_strided(param_.sizes(), grad_strides(param_), bucket.storage_offset() + offset));
+  if (earlier.defined()) {
+    view_.copy_(earlier);
+  }
   main_grad_ = independent_alias(view_);
+  settled_version_ = opened_version_ = 0;
   return main_grad_;
 }
 

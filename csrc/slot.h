@@ -44,7 +44,7 @@ class Slot {
   bool direct() const {
     return direct_;
   }
-  // A parameter that has never been trainable has no memory, and autograd keeps its `.grad`.
+  // A parameter that has never been trainable has no memory.
   bool placed() const {
     return view_.defined();
   }
@@ -56,7 +56,7 @@ class Slot {
   }
   Use use() const;
 
-  // Returns `main_grad`.
+  // Returns `main_grad`. What the slot held in an earlier place moves with it.
   at::Tensor place(const at::Tensor& bucket, int64_t offset);
   void release();
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import weakref
@@ -223,10 +224,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         divide_by_initial_world_size: bool = True,
         enable: bool = True,
         throw_on_early_termination: bool = False,
-    ) -> Join:
+    ) -> contextlib.AbstractContextManager[Any]:
         """A context in which the ranks may run different numbers of steps."""
-        if self._running_engine().channel.world == 1:
-            enable = False
+        if self._running_engine().channel.buckets is None:
+            return contextlib.nullcontext()
         return Join(
             [self],
             enable,

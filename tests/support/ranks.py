@@ -1,0 +1,172 @@
+"""Real ranks in processes of their own, started once and reused by all tests."""
+
+import atexit
+import functools
+import gc
+import importlib
+import inspect
+import multiprocessing
+import os
+import time
+import traceback
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT_SECONDS = 120
+LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    world: int
+    device: torch.device
+
+    def randn(self, *shape, seed=0, dtype=torch.float32):
+        """Differs by rank and by seed."""
+        generator = torch.Generator().manual_seed(1000 * seed + self.index)
+        return torch.randn(shape, generator=generator).to(self.device, dtype)
+
+    def gather(self, tensor):
+        parts = [torch.empty_like(tensor.contiguous()) for _ in range(self.world)]
+        dist.all_gather(parts, tensor.detach().contiguous())
+        return parts
+
+    def assert_same_everywhere(self, tensors):
+        for tensor in tensors:
+            for part in self.gather(tensor):
+                assert torch.equal(part, tensor)
+
+
+def _serve(index, world, device_type, port, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+    torch.set_num_threads(1)
+    backend, device = "gloo", torch.device("cpu")
+    if device_type == "cuda":
+        # NCCL wants a GPU for each rank. Gloo lets ranks share one.
+        backend = "nccl" if world <= torch.cuda.device_count() else "gloo"
+        device = torch.device("cuda", index % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    else:
+        os.environ["TRITON_INTERPRET"] = "1"
+    dist.init_process_group(
+        backend,
+        store=dist.TCPStore("127.0.0.1", port),
+        rank=index,
+        world_size=world,
+        timeout=timedelta(seconds=TIMEOUT_SECONDS),
+    )
+    # Later collections then pass over the many objects that torch's import made.
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
+    atexit.register(gc.unfreeze)
+    while (job := pipe.recv()) is not None:
+        module, name, arguments = job
+        try:
+            function = getattr(importlib.import_module(module), name)
+            with warnings.catch_warnings():
+                # Among them the fallback to the reference kernel.
+                warnings.filterwarnings("error", message="gradbuf")
+                torch.manual_seed(0)
+                result = getattr(function, "body", function)(
+                    Rank(index, world, device), **arguments
+                )
+            gc.collect()
+            pipe.send((True, result))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+    dist.destroy_process_group()
+
+
+class Pool:
+    def __init__(self, world, device_type):
+        context = multiprocessing.get_context("spawn")
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        self._pipes, self._processes = [], []
+        for index in range(world):
+            ours, theirs = context.Pipe()
+            arguments = (index, world, device_type, self._store.port, theirs)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def run(self, function, arguments):
+        for pipe in self._pipes:
+            pipe.send((function.__module__, function.__name__, arguments))
+        results, failures = {}, []
+        deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
+        waiting = list(self._pipes)
+        while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
+            for pipe in ready:
+                waiting.remove(pipe)
+                index = self._pipes.index(pipe)
+                try:
+                    passed, results[index] = pipe.recv()
+                except EOFError:
+                    passed, results[index] = False, "the process died"
+                if not passed:
+                    failures.append(f"rank {index}: {results[index]}")
+                    # The others are probably waiting for this one.
+                    deadline = min(deadline, time.monotonic() + 1)
+        failures += [f"rank {self._pipes.index(pipe)}: no answer" for pipe in waiting]
+        if failures:
+            raise AssertionError("\n".join(failures))
+        return [results[index] for index in sorted(results)]
+
+    def close(self, politely):
+        """Returns the ranks' exit codes."""
+        for pipe in self._pipes if politely else ():
+            pipe.send(None)
+        for process in self._processes:
+            process.join(60 if politely else 0)
+            process.kill()
+            process.join()
+        return [process.exitcode for process in self._processes]
+
+
+class Pools:
+    def __init__(self, device_type):
+        self._device_type = device_type
+        self._pools = {}
+
+    def run(self, world, function, **arguments):
+        """Returns each rank's result of function(rank, **arguments)."""
+        if world not in self._pools:
+            self._pools[world] = Pool(world, self._device_type)
+        try:
+            return self._pools[world].run(function, arguments)
+        except BaseException:
+            self._pools.pop(world).close(politely=False)
+            raise
+
+    def close(self):
+        codes = [code for pool in self._pools.values() for code in pool.close(politely=True)]
+        assert not any(codes), f"ranks did not exit cleanly: {codes}"
+
+
+def on_ranks(*worlds):
+    """Runs a test, whose first argument is a Rank, on every rank of worlds of these sizes."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(pools, world, **arguments):
+            pools.run(world, body, **arguments)
+
+        own = list(inspect.signature(body).parameters.values())[1:]
+        fixtures = [
+            inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            for n in ("pools", "world")
+        ]
+        test.__signature__ = inspect.Signature(fixtures + own)
+        test.body = body
+        return pytest.mark.parametrize("world", worlds)(test)
+
+    return decorate

@@ -1,0 +1,111 @@
+"""Layers that add their weight gradient straight into main_grad, as Megatron's fused ones do."""
+
+import pytest
+import torch
+from support.oracle import SETUPS, ZEROING_STYLES, Stack, Twins, batch, loss_of
+from support.ranks import on_ranks
+from torch.nn import functional
+
+WEIGHTS = [f"layers.{index}.weight" for index in range(6)]
+
+
+class _FusedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,), weight = ctx.saved_tensors, ctx.weight
+        returned = grad.t() @ x
+        if hasattr(weight, "main_grad"):
+            weight.main_grad.add_(returned)
+            returned = None
+            if hasattr(weight, "grad_added_to_main_grad"):
+                weight.grad_added_to_main_grad = True
+                fill = 0 if getattr(weight, "zero_out_wgrad", False) else torch.nan
+                returned = torch.full_like(weight, fill)
+        return grad @ weight, returned
+
+
+class FusedStack(Stack):
+    """A negative index uses that layer's weight in an ordinary operation, as a tied layer would."""
+
+    def apply_layer(self, index, x):
+        layer = self.layers[abs(index)]
+        linear = _FusedLinear.apply if index >= 0 else functional.linear
+        return torch.tanh(linear(x.to(layer.weight.dtype), layer.weight) + layer.bias).float()
+
+
+def step_with(rank, route_of, **options):
+    return lambda model, step: loss_of(
+        model(batch(rank, step), route_of(step), **options)
+    ).backward()
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_declared_writers_that_go_unused_by_turns(rank, setup, reentrant):
+    twins = Twins(rank, FusedStack(), setup, direct_grad_params=WEIGHTS)
+    twins.train(
+        step_with(rank, lambda step: [0, 1 + (step + rank.index) % 4, 5], reentrant=reentrant)
+    )
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("zeroing", ZEROING_STYLES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_microbatches_with_zeroing_between_forward_and_backward(rank, zeroing, dtype):
+    twins = Twins(rank, FusedStack(dtype=dtype), "late", direct_grad_params=WEIGHTS)
+    for step in range(3):
+        models = (twins.wrapped, twins.plain)
+        with twins.wrapped.no_sync():
+            losses = [loss_of(model(batch(rank, step))) for model in models]
+        twins.zero(zeroing)
+        for model, loss in zip(models, losses, strict=True):
+            loss.backward()
+            loss_of(model(batch(rank, step + 5), [step, 5])).backward()
+        twins.check()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("dummies", [False, True])
+def test_a_tied_writer_gets_an_ordinary_gradient_too(rank, setup, dummies):
+    module = FusedStack()
+    for layer in module.layers if dummies else ():
+        layer.weight.grad_added_to_main_grad = False
+    module.layers[5].weight.zero_out_wgrad = True
+    twins = Twins(rank, module, setup, direct_grad_params=[] if dummies else WEIGHTS)
+    reports = twins.train(step_with(rank, lambda step: [-5, *range(6)]))
+    assert all(bucket.left_early for bucket in reports[-1].buckets)
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("route", [[1], [-1, 1]], ids=["alone", "tied"])
+def test_an_undeclared_writer_raises(rank, route):
+    twins = Twins(rank, FusedStack())
+    with pytest.raises(RuntimeError, match=r"'layers\.1\.weight'.*direct_grad_params"):
+        loss_of(twins.wrapped(batch(rank), route)).backward()
+
+
+@on_ranks(1)
+def test_a_write_after_the_bucket_left_raises(rank):
+    twins = Twins(rank, FusedStack(), direct_grad_params=WEIGHTS)
+    twins.train(step_with(rank, lambda step: range(6), reentrant=True), steps=2)
+    with pytest.raises(RuntimeError, match=r"'layers\.5\.weight' after its bucket had left"):
+        loss_of(twins.wrapped(batch(rank), [5, *range(6)], reentrant=True)).backward()
+
+
+@on_ranks(1)
+def test_a_bypassed_wrapper_needs_zero_grad_buffer(rank):
+    def program(model, step):
+        loss_of(model.module(batch(rank, step))).backward()
+
+    twins = Twins(rank, FusedStack(), direct_grad_params=WEIGHTS)
+    twins.train(program, zeroing="buffer")
+    with pytest.raises(RuntimeError, match=r"call zero_grad_buffer\(\)"):
+        twins.train(program, zeroing="none")

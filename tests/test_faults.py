@@ -1,0 +1,296 @@
+"""Ranks that skip a backward, raise in one, or fall out of step."""
+
+import contextlib
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.oracle import (
+    SETUPS,
+    WIDTH,
+    ZEROING_STYLES,
+    Stack,
+    Twins,
+    assert_no_gradients,
+    batch,
+    in_backward,
+    loss_of,
+    wrap,
+)
+from support.ranks import on_ranks
+from torch import nn
+
+
+def normal_step(rank):
+    return lambda model, step: loss_of(model(batch(rank, step))).backward()
+
+
+def fail():
+    raise MemoryError("out of memory")
+
+
+def failing_loss(rank, model, reentrant=False):
+    """Its backward raises after the last three layers."""
+    x = in_backward(model(batch(rank), [0, 1, 2], reentrant), fail)
+    return loss_of(model(x, [3, 4, 5], reentrant))
+
+
+def aborted():
+    return pytest.warns(RuntimeWarning, match="aborted this step")
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("zeroing", ZEROING_STYLES)
+def test_a_rank_runs_no_backward(rank, setup, zeroing):
+    def program(model, step):
+        if step % 2 or rank.index != step // 2:
+            for microbatch in range(1 + step // 2):
+                loss_of(model(batch(rank, step + microbatch))).backward()
+        model.finish_grad_sync()
+
+    Twins(rank, Stack(), setup).train(program, zeroing=zeroing)
+
+
+@on_ranks(1, 2, 3)
+def test_finish_reduces_what_no_sync_left_and_only_once(rank):
+    def program(model, step):
+        with model.no_sync():
+            for microbatch in range((rank.index + step) % 3):
+                loss_of(model(batch(rank, microbatch), [microbatch, 5])).backward()
+        model.finish_grad_sync()
+        model.finish_grad_sync()
+
+    reports = Twins(rank, Stack(dtype=torch.bfloat16)).train(program, steps=3)
+    assert reports[-1].syncs == (2 if rank.world == 1 else 3)
+
+
+@on_ranks(2)
+def test_finish_reduces_gradients_that_the_user_assigned(rank):
+    model = wrap(nn.Linear(1, 1).to(rank.device))
+    model.weight.grad = torch.full_like(model.weight, 4.0 * rank.index)
+    model.finish_grad_sync()
+    assert model.weight.grad.item() == 2 and model.bias.grad is None
+
+
+@on_ranks(2)
+def test_a_rank_skips_the_backward_of_two_wrappers(rank):
+    towers = [Twins(rank, Stack()), Twins(rank, Stack())]
+    for step in range(3):
+        for first, second in ([t.wrapped for t in towers], [t.plain for t in towers]):
+            if rank.index != step:
+                loss_of(second(first(batch(rank, step)))).backward()
+            first.finish_grad_sync()
+            second.finish_grad_sync()
+        for tower in towers:
+            tower.check()
+            tower.zero()
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("where", ["backward", "checkpoint", "no_sync", "forward"])
+def test_one_rank_aborts(rank, setup, where):
+    twins = Twins(rank, Stack(), setup)
+    model = twins.wrapped
+    reentrant = where == "checkpoint"
+    twins.train(lambda model, step: loss_of(model(batch(rank), None, reentrant)).backward(), 2)
+    with aborted():
+        if rank.index != 1:
+            loss_of(model(batch(rank))).backward()
+        else:
+            with (
+                pytest.raises(MemoryError),
+                model.no_sync() if where == "no_sync" else contextlib.nullcontext(),
+            ):
+                fail() if where == "forward" else failing_loss(rank, model, reentrant).backward()
+            model.abort_step()
+    assert_no_gradients(model)
+    twins.train(normal_step(rank), steps=2)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("finish", ["nowhere", "inside the try", "after it"])
+def test_an_abort_in_loops_that_call_finish(rank, finish):
+    twins = Twins(rank, Stack())
+    model = twins.wrapped
+    with aborted():
+        try:
+            (
+                failing_loss(rank, model) if rank.index == 0 else loss_of(model(batch(rank)))
+            ).backward()
+            if finish == "inside the try":
+                model.finish_grad_sync()
+        except MemoryError:
+            model.abort_step()
+    if finish == "after it":
+        model.finish_grad_sync()
+    assert_no_gradients(model)
+    torch.optim.SGD(model.parameters()).step()
+    dist.barrier()
+
+    def program(model, step):
+        if rank.index != step:
+            loss_of(model(batch(rank, step))).backward()
+        model.finish_grad_sync()
+
+    twins.train(program)
+
+
+@on_ranks(1, 2)
+def test_all_ranks_abort(rank):
+    twins = Twins(rank, Stack(), "late")
+    with pytest.raises(MemoryError):
+        failing_loss(rank, twins.wrapped).backward()
+    with aborted():
+        twins.wrapped.abort_step()
+    assert_no_gradients(twins.wrapped)
+    twins.train(normal_step(rank))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("bypass", [False, True])
+def test_going_on_without_an_abort_raises(rank, bypass):
+    twins = Twins(rank, Stack())
+    model = twins.wrapped
+    with pytest.raises(MemoryError):
+        failing_loss(rank, model).backward()
+    with pytest.raises(RuntimeError, match=r"Call abort_step\(\)"):
+        loss_of((model.module if bypass else model)(batch(rank))).backward()
+    with aborted():
+        model.abort_step()
+    twins.train(normal_step(rank))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("keep_graph", [False, True])
+def test_a_failure_right_after_a_nested_backward_is_noticed(rank, keep_graph):
+    twins = Twins(rank, Stack())
+    module = twins.wrapped.module
+
+    def nested_then_fail():
+        with torch.enable_grad():
+            loss_of(module(batch(rank))).backward()
+        fail()
+
+    loss = in_backward(batch(rank), nested_then_fail).sum()
+    with contextlib.suppress(MemoryError):
+        loss.backward()
+    if not keep_graph:
+        del loss
+    with pytest.raises(RuntimeError, match=r"abort_step\(\)"):
+        loss_of(module(batch(rank))).backward()
+    with aborted():
+        twins.wrapped.abort_step()
+    twins.train(normal_step(rank))
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_failure_that_no_other_rank_waits_for_needs_no_abort(rank, dtype):
+    twins = Twins(rank, Stack(dtype=dtype), "triton")
+    with (
+        pytest.raises(MemoryError),
+        twins.wrapped.no_sync() if rank.world > 1 else contextlib.nullcontext(),
+    ):
+        failing_loss(rank, twins.wrapped).backward()
+    twins.zero()
+    twins.train(normal_step(rank))
+
+
+@on_ranks(2)
+def test_wrapping_anew_after_a_failed_backward(rank):
+    module = Stack().to(rank.device)
+    model = wrap(module)
+    with contextlib.suppress(MemoryError):
+        failing_loss(rank, model).backward()
+    del model
+    module.zero_grad()
+    Twins(rank, module).train(normal_step(rank))
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("zeroing", ZEROING_STYLES)
+def test_a_rank_spends_a_whole_step_in_no_sync(rank, zeroing):
+    twins = Twins(rank, Stack())
+    model = twins.wrapped
+    twins.train(normal_step(rank), 1, zeroing)
+    if rank.index == 1:
+        with model.no_sync():
+            loss_of(model(batch(rank))).backward()
+        twins.update()
+        twins.zero(zeroing)
+    with pytest.raises(RuntimeError, match=r"different steps.*\d on rank 1\."):
+        loss_of(model(batch(rank))).backward()
+    assert_no_gradients(model)
+
+
+@on_ranks(2)
+def test_finish_on_one_rank_alone_never_serves_a_second_step(rank):
+    model = wrap(Stack().to(rank.device))
+    if rank.index == 0:
+        loss_of(model(batch(rank))).backward()
+        model.zero_grad()
+    with pytest.raises(RuntimeError, match="different steps"):
+        model.finish_grad_sync() if rank.index else loss_of(model(batch(rank))).backward()
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("stage", ["construction", "sync"])
+def test_a_stall_names_the_missing_rank_within_the_timeout(rank, stage):
+    group = dist.new_group(timeout=timedelta(seconds=6), backend="gloo")
+    module = Stack().to(rank.device)
+    model = wrap(module, process_group=group) if stage == "sync" else None
+    if rank.index != 1:
+        # A Gloo error in place of ours would mean that the timeout came first.
+        with pytest.raises(RuntimeError, match=r"for rank 1\.|Missing: rank 1\..*no answer"):
+            loss_of(model(batch(rank))).backward() if model else wrap(module, process_group=group)
+        if model:
+            with pytest.raises(RuntimeError, match="can no longer sync gradients"):
+                model(batch(rank))
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_slow_rank_is_no_fault(rank):
+    def program(model, step):
+        time.sleep(0.5 * rank.index)
+        loss_of(model(batch(rank, step))).backward()
+
+    Twins(rank, Stack()).train(program, steps=1)
+
+
+@on_ranks(2)
+def test_only_rank_0_evaluates_with_batch_norm(rank):
+    module = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH))
+    twins = Twins(rank, module, "late")
+    model = twins.wrapped
+    for _ in range(2):
+        twins.train(normal_step(rank), steps=2)
+        rank.assert_same_everywhere(model.buffers())
+        before = model.process_group.all_reduces
+        if rank.index == 0:
+            model.eval()(batch(rank))
+            with torch.no_grad():
+                model.train()(batch(rank))
+        assert model.process_group.all_reduces == before
+
+
+@on_ranks(2)
+def test_a_wrapper_deleted_on_one_rank_only(rank):
+    group = dist.new_group()
+    kept, dropped = (wrap(Stack().to(rank.device), process_group=group) for _ in range(2))
+    if rank.index == 1:
+        dropped = None
+    with pytest.raises(RuntimeError, match="deleted on one rank"):
+        loss_of((dropped or kept)(batch(rank))).backward()
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("call", ["finish_grad_sync", "zero_grad_buffer", "abort_step"])
+def test_calls_from_inside_backward_are_refused(rank, call):
+    model = wrap(Stack().to(rank.device))
+    with pytest.raises(RuntimeError, match=rf"{call}\(\) is not possible inside backward"):
+        loss_of(model(in_backward(batch(rank), getattr(model, call)))).backward()

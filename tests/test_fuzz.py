@@ -1,0 +1,22 @@
+"""Random programs give the gradients of unwrapped autograd. `make fuzz` runs many more."""
+
+import collections
+
+from hypothesis import HealthCheck, given, seed, settings
+from support.programs import programs, run
+
+
+def test_random_programs(pools, request):
+    wanted = request.config.getoption("--programs")
+    tally = collections.Counter()
+
+    @seed(request.config.getoption("--fuzz-seed"))
+    @settings(max_examples=wanted, deadline=None, database=None, suppress_health_check=HealthCheck)
+    @given(programs())
+    def check(program):
+        seen = pools.run(program.world, run, program=program)[0]
+        tally.update(["programs", f"{program.world} ranks", program.setup, *seen])
+
+    check()
+    print(dict(sorted(tally.items())))
+    assert tally["programs"] >= wanted and tally["late"] and tally["unused"]
