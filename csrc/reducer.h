@@ -75,6 +75,8 @@ class Reducer {
   void prepare_forward();
   void mark_output(const at::Tensor& output, bool sync);
   void zero();
+  // Call when all ranks have finished a step: `main_grad` then shows a lazy zeroing.
+  void catch_up_with_grad();
   void restart_window_count() {
     window_.restart_count();
   }
@@ -137,6 +139,7 @@ class Reducer {
 
   std::atomic<Life> life_{Life::kLive};
   std::atomic<int64_t> passes_{0};
+  int64_t passes_at_catch_up_ = 0;
   OutputMarks marks_;
   Window window_;
   CarriedMean carried_;

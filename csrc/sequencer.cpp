@@ -171,6 +171,9 @@ void Sequencer::finish(Reducer& reducer) {
     begin_round(Kind::kFinish);
     start_closing();
   } while (close());
+  if (live(reducer)) {
+    reducer.catch_up_with_grad();
+  }
 }
 
 void Sequencer::abort(Reducer& reducer) {

@@ -5,24 +5,24 @@
 #include <algorithm>
 
 namespace gradbuf {
-namespace {
 
 // By majority, so that one rank may touch up a gradient without seeming to have stepped. Weights
 // count only for unsynced gradients: a sharded optimizer changes different ones on each rank.
-bool spent(const std::vector<Slot>& slots, bool unsynced) {
+bool Window::over(const std::vector<Slot>& slots) const {
+  if (state_ == State::kEmpty) {
+    return false;
+  }
   int64_t balance = 0;
   for (const Slot& slot : slots) {
     if (slot.published()) {
-      balance += slot.grad_spent(unsynced) ? 1 : -1;
+      balance += slot.grad_spent(unsynced()) ? 1 : -1;
     }
   }
   return balance > 0;
 }
 
-} // namespace
-
 int32_t Window::next(const std::vector<Slot>& slots) const {
-  return number_ + (counted_ && state_ != State::kEmpty && spent(slots, unsynced()) ? 1 : 0);
+  return number_ + (counted_ && over(slots) ? 1 : 0);
 }
 
 bool Window::enter(const std::vector<Slot>& slots) {

@@ -9,12 +9,16 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
     parser.addoption("--programs", type=int, default=200, help="how many programs to fuzz")
     parser.addoption("--fuzz-seed", type=int, default=0)
+    parser.addoption("--other-torch", help="a version of torch to change to, by download")
 
 
 def pytest_collection_modifyitems(config, items):
-    other = "cuda" if config.getoption("--device") == "cpu" else "host"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    absent = {"cuda" if config.getoption("--device") == "cpu" else "host"}
+    if not config.getoption("--other-torch"):
+        absent.add("other_torch")
+    left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,17 @@ def test_finish_reduces_what_no_sync_left_and_only_once(rank):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("zeroing", ZEROING_STYLES)
+def test_no_rank_runs_a_backward(rank, zeroing):
+    def program(model, step):
+        if step in (0, 3):
+            loss_of(model(batch(rank, step))).backward()
+        model.finish_grad_sync()
+
+    Twins(rank, Stack(dtype=torch.bfloat16)).train(program, zeroing=zeroing)
+
+
+@on_ranks(2)
 def test_finish_reduces_gradients_that_the_user_assigned(rank):
     model = wrap(nn.Linear(1, 1).to(rank.device))
     model.weight.grad = torch.full_like(model.weight, 4.0 * rank.index)

@@ -69,6 +69,7 @@ def test_main_grads_are_aligned_views_of_one_buffer(rank):
 
 
 @pytest.mark.host
+@pytest.mark.heavy
 @on_ranks(1)
 def test_a_slot_beyond_2_to_the_31_elements(rank):
     # The large parameter has one element of storage and is never touched.

@@ -11,7 +11,11 @@ from triton.compiler import ASTSource
 
 from gradbuf.kernels import accumulate
 
-pytestmark = [pytest.mark.host, pytest.mark.parametrize("dtype", accumulate.SOURCES, ids=str)]
+pytestmark = [
+    pytest.mark.host,
+    pytest.mark.heavy,
+    pytest.mark.parametrize("dtype", accumulate.SOURCES, ids=str),
+]
 
 
 def compile_for(target, dtype):

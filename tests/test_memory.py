@@ -9,12 +9,11 @@ import torch
 from support.oracle import Stack, batch, loss_of, wrap
 from support.ranks import on_ranks
 
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keep".split()
-    )
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
 
 
 def bytes_and_objects_in_use():
@@ -26,6 +25,7 @@ def bytes_and_objects_in_use():
 
 
 @pytest.mark.host
+@pytest.mark.heavy
 @on_ranks(2)
 def test_10000_steps(rank):
     model = wrap(Stack(depth=3, dtype=torch.bfloat16), bucket_cap_mb=0.001)

@@ -7,7 +7,7 @@ from support.ranks import on_ranks
 
 
 def collectives_before_layer_0(rank, route_of, reentrant=False, steps=4):
-    """Counts at the process group itself, from a node that runs before the last layer's backward."""
+    """Counts at the process group itself, from a node that runs before layer 0's backward."""
     twins = Twins(rank, Stack(), "late")
     group = twins.wrapped.process_group
     counts = []

@@ -116,13 +116,13 @@ class Twins:
         program(self.plain)
 
     def check(self, synced=True):
-        """`synced`: there was a sync since the last zeroing and unfreezing, which are lazy."""
+        """A parameter that was unfrozen has no main_grad until the ranks have `synced`."""
         named = self.wrapped.module.named_parameters()
         for (name, param), mean in zip(named, self.plain.means(self._group), strict=True):
             if mean is None:
                 assert param.grad is None, name
                 if hasattr(param, "main_grad"):
-                    assert not (synced and param.main_grad.any()), name
+                    assert not param.main_grad.any(), name
                 else:
                     assert not (synced and param.requires_grad), name
                 continue

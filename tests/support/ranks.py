@@ -62,9 +62,6 @@ def _serve(index, world, device_type, port, pipe):
         world_size=world,
         timeout=timedelta(seconds=TIMEOUT_SECONDS),
     )
-    # Later collections then pass over the many objects that torch's import made.
-    importlib.import_module("torch._dynamo")
-    gc.freeze()
     atexit.register(gc.unfreeze)
     while (job := pipe.recv()) is not None:
         module, name, arguments = job
@@ -78,6 +75,8 @@ def _serve(index, world, device_type, port, pipe):
                     Rank(index, world, device), **arguments
                 )
             gc.collect()
+            # Later collections then pass over the many objects that imports have made.
+            gc.freeze()
             pipe.send((True, result))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
