@@ -109,20 +109,42 @@ def contenders(module: Callable[[], nn.Module], world: int) -> dict[str, Contend
     }
 
 
-def time_step(contender: Contender, device: torch.device) -> float:
+def wall_ms(work: Callable[[], None], device: torch.device) -> float:
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
+    start = now()
+    work()
+    return 1000 * (now() - start)
+
+
+def device_ms(work: Callable[[], None], device: torch.device) -> float:
+    """The GPU's share alone, as in training, where the host runs ahead of it."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # About 50 ms, in which the host enqueues all of the work.
+    torch.cuda._sleep(100_000_000)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+Clock = Callable[[Callable[[], None], torch.device], float]
+
+
+def time_step(contender: Contender, device: torch.device, clock: Clock) -> float:
+    def work() -> None:
+        contender.model.zero_grad()
+        contender.before_backward()
+        loss.backward()
+        contender.after_backward()
+
     loss = contender.model(torch.zeros((), device=device, requires_grad=True))
     dist.barrier()
-    start = now()
-    contender.model.zero_grad()
-    contender.before_backward()
-    loss.backward()
-    contender.after_backward()
-    return 1000 * (now() - start)
+    return clock(work, device)
 
 
 @dataclass
@@ -133,7 +155,9 @@ class Result:
     ratio: float
 
 
-def measure(device: torch.device, width: int, repeats: int) -> tuple[list[Result], str]:
+def measure(
+    device: torch.device, width: int, repeats: int, clock: Clock
+) -> tuple[list[Result], str]:
     rank, world = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     # Small integers, which bf16 sums exactly.
@@ -143,7 +167,7 @@ def measure(device: torch.device, width: int, repeats: int) -> tuple[list[Result
 
     for name, contender in field.items():
         for _ in range(3):
-            time_step(contender, device)
+            time_step(contender, device, clock)
         mean = 1 + rank % 2 if name == BARE else 1 + (world // 2) / world
         for param, gradient in zip(contender.model.parameters(), common, strict=True):
             result = contender.result(param)
@@ -154,7 +178,7 @@ def measure(device: torch.device, width: int, repeats: int) -> tuple[list[Result
     times: dict[str, list[float]] = {name: [] for name in field}
     for _ in range(repeats):
         for name, contender in field.items():
-            times[name].append(time_step(contender, device))
+            times[name].append(time_step(contender, device, clock))
 
     bare = statistics.median(times.pop(BARE))
     baseline = statistics.median(times[BASELINE]) - bare
@@ -169,8 +193,15 @@ def measure(device: torch.device, width: int, repeats: int) -> tuple[list[Result
         hardware = torch.cuda.get_device_name(device)
     return results, (
         f"{numel:,} bf16 gradients, {world} rank(s), {hardware}, torch {torch.__version__}, "
-        f"kernel {kernel}, {repeats} repeats, {bare:.1f} ms with no wrapper"
+        f"kernel {kernel}, {repeats} repeats, {clock.__name__}, {bare:.1f} ms with no wrapper"
     )
+
+
+def print_table(setting: str, results: list[Result]) -> None:
+    print(f"{setting}\n{'':<36} {'added ms':>9} {'quartiles':>19} {'ratio':>6}")
+    for result in results:
+        spread = "{:.2f} to {:.2f}".format(*result.quartiles_ms)
+        print(f"{result.name:<36} {result.added_ms:>9.2f} {spread:>19} {result.ratio:>6.2f}")
 
 
 def main() -> None:
@@ -191,15 +222,14 @@ def main() -> None:
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
 
-    results, setting = measure(device, arguments.width, arguments.repeats)
-    if dist.get_rank() == 0:
-        print(f"{setting}\n\n{'':<36} {'added ms':>9} {'quartiles':>19} {'ratio':>6}")
-        for result in results:
-            spread = "{:.2f} to {:.2f}".format(*result.quartiles_ms)
-            print(f"{result.name:<36} {result.added_ms:>9.2f} {spread:>19} {result.ratio:>6.2f}")
-        if arguments.json:
-            record = {"setting": setting, "results": [asdict(result) for result in results]}
-            arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+    records = []
+    for clock in (wall_ms, device_ms) if device.type == "cuda" else (wall_ms,):
+        results, setting = measure(device, arguments.width, arguments.repeats, clock)
+        records.append({"setting": setting, "results": [asdict(result) for result in results]})
+        if dist.get_rank() == 0:
+            print_table(setting, results)
+    if arguments.json and dist.get_rank() == 0:
+        arguments.json.write_text(json.dumps(records, indent=2) + "\n")
     dist.destroy_process_group()
 
 

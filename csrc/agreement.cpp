@@ -9,7 +9,7 @@ Agreement::Agreement(int world, std::vector<Shape> wrappers)
   size_t size = world_;
   for (const Shape& shape : wrappers_) {
     offsets_.push_back(size);
-    size += 2 + 2 * world_ + shape.buckets + shape.slots;
+    size += 3 + 3 * world_ + shape.buckets + shape.slots;
   }
   message_ = at::zeros({static_cast<int64_t>(size)}, at::kInt);
 }
@@ -43,10 +43,12 @@ std::vector<int> Agreement::active_ranks() const {
 
 Section Agreement::section(size_t wrapper) const {
   int32_t* const flags = data() + offsets_[wrapper];
-  int32_t* const window = flags + 2;
+  int32_t* const updates = flags + 3;
+  int32_t* const window = updates + world_;
   int32_t* const checksum = window + world_;
   int32_t* const filled = checksum + world_;
-  return {flags[0], flags[1], window, checksum, filled, filled + wrappers_[wrapper].buckets};
+  int32_t* const use = filled + wrappers_[wrapper].buckets;
+  return {flags[0], flags[1], flags[2], updates, window, checksum, filled, use};
 }
 
 } // namespace gradbuf

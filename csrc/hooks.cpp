@@ -33,6 +33,33 @@ bool running_graph_runs(Node* node) {
   return plan.empty() || (found != plan.end() && found->second.needed_);
 }
 
+// It lives on the parameter, so it outlasts the node, and it runs before the node's own hooks. That
+// is our only way into a backward if `.to()` replaced every node and the wrapper was not called.
+struct Sentinel final : torch::autograd::FunctionPreHook {
+  Sentinel(Route route, std::shared_ptr<std::atomic<Node*>> tapped)
+      : route(std::move(route)), tapped(std::move(tapped)) {}
+  variable_list operator()(const variable_list& grads) override {
+    if (torch::autograd::get_current_node().get() != *tapped) {
+      deliver(route, [](Sequencer& sequencer, Reducer& reducer) {
+        sequencer.reached_new_accumulator(reducer);
+      });
+    }
+    return grads;
+  }
+
+  Route route;
+  std::shared_ptr<std::atomic<Node*>> tapped;
+};
+
+auto find_sentinel(
+    std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>& hooks,
+    const std::shared_ptr<std::atomic<Node*>>& tapped) {
+  return std::find_if(hooks.begin(), hooks.end(), [&tapped](const auto& hook) {
+    const auto* const sentinel = dynamic_cast<const Sentinel*>(hook.get());
+    return sentinel && sentinel->tapped == tapped;
+  });
+}
+
 NodePtr accumulator_even_if_frozen(const at::Tensor& param) {
   // A frozen parameter has no node. One made now is found again once it is unfrozen, for as long as
   // we own it, so that its very first gradient is seen.
@@ -46,11 +73,18 @@ NodePtr accumulator_even_if_frozen(const at::Tensor& param) {
 } // namespace
 
 void Tap::attach(const at::Tensor& param, const Route& route, size_t slot) {
+  torch::autograd::impl::materialize_autograd_meta(param);
+  // Tensor.register_hook() clears this list, so the sentinel may need putting back.
+  auto& on_param = torch::autograd::impl::hooks(param);
+  if (find_sentinel(on_param, tapped_) == on_param.end()) {
+    on_param.push_back(std::make_unique<Sentinel>(route, tapped_));
+  }
   if (node_ && torch::autograd::impl::try_get_grad_accumulator(param) == node_) {
     return;
   }
   // An earlier node keeps its hooks: a graph that is still to be run may hold it.
   node_ = accumulator_even_if_frozen(param);
+  *tapped_ = node_.get();
   auto before = pre_hook([route, slot] {
     deliver(route, [&](Sequencer& sequencer, Reducer& reducer) {
       sequencer.before_accumulate(reducer, slot);
@@ -68,7 +102,7 @@ void Tap::attach(const at::Tensor& param, const Route& route, size_t slot) {
           }));
 }
 
-void Tap::detach() {
+void Tap::detach(const at::Tensor& param) {
   if (!node_) {
     return;
   }
@@ -77,6 +111,11 @@ void Tap::detach() {
   hooks.erase(std::remove_if(hooks.begin(), hooks.end(), ours), hooks.end());
   node_->del_post_hook(post_hook_);
   node_.reset();
+
+  auto& on_param = torch::autograd::impl::hooks(param);
+  if (const auto sentinel = find_sentinel(on_param, tapped_); sentinel != on_param.end()) {
+    on_param.erase(sentinel);
+  }
 }
 
 bool Tap::announced() const {

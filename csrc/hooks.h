@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -27,7 +28,7 @@ class Tap {
  public:
   // Hooks the parameter's node unless that is done. `.to()` gives a parameter a new one.
   void attach(const at::Tensor& param, const Route& route, size_t slot);
-  void detach();
+  void detach(const at::Tensor& param);
 
   // Whether the running graph lists the node, and will run it.
   bool announced() const;
@@ -36,6 +37,8 @@ class Tap {
 
  private:
   NodePtr node_;
+  // The address of `node_`, shared with a hook that reads it without the lock.
+  std::shared_ptr<std::atomic<Node*>> tapped_ = std::make_shared<std::atomic<Node*>>(nullptr);
   const void* pre_hook_ = nullptr;
   uintptr_t post_hook_ = 0;
 };

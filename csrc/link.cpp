@@ -18,6 +18,7 @@ Transfer Link::sum(const at::Tensor& bucket) {
   if (!buckets_ || bucket.numel() == 0) {
     return {bucket};
   }
+  wait_for_hook();
   return start(buckets_, bucket, c10d::ReduceOp::SUM);
 }
 
@@ -38,6 +39,17 @@ Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceO
   // For NCCL, a wait with a timeout would block the host.
   const bool pollable = group->getBackendType() == c10d::ProcessGroup::BackendType::GLOO;
   return {tensor, std::move(work), pollable};
+}
+
+bool Link::busy_with_hook() const {
+  const auto hooked = hooked_.lock();
+  return hooked && !hooked->done();
+}
+
+void Link::wait_for_hook() const {
+  if (busy_with_hook()) {
+    hooked_.lock()->wait();
+  }
 }
 
 bool Link::done(const Transfer& transfer) const {

@@ -39,6 +39,15 @@ class Link {
   Transfer sum(const at::Tensor& bucket);
   Transfer maximum(const at::Tensor& message);
 
+  // A comm hook may start further collectives when its first completes, as PowerSGD does. Nothing
+  // else may start until it is done, or the order would differ by rank. An NCCL future is done once
+  // it is enqueued, so on a GPU neither the host nor the stream waits here.
+  void started_hook(const std::shared_ptr<HookedTransfer>& transfer) {
+    hooked_ = transfer;
+  }
+  bool busy_with_hook() const;
+  void wait_for_hook() const;
+
   // Never blocks. False also where only waiting could tell.
   bool done(const Transfer& transfer) const;
   // On a GPU, makes the current stream wait and not the host. Returns the reduced tensor.
@@ -57,6 +66,7 @@ class Link {
   at::Device agreement_device_ = at::kCPU;
   std::unique_ptr<StallHost> stall_;
   std::vector<c10::intrusive_ptr<c10d::Work>> unfinished_;
+  std::weak_ptr<HookedTransfer> hooked_;
   int rank_ = 0, world_ = 1;
   int64_t round_ = 0, collectives_ = 0;
 };

@@ -86,6 +86,7 @@ void bind_reducer(py::module_& module) {
                 std::make_unique<PythonWrapperHost>(std::move(host)));
           }))
       .def("add_bucket", &Reducer::add_bucket)
+      .def("count_update", &Reducer::count_update)
       .def_property_readonly("passes", &Reducer::passes);
   bind_flag<&Reducer::require_sync>(reducer, "require_sync");
   bind_flag<&Reducer::has_comm_hook>(reducer, "has_comm_hook");

@@ -64,6 +64,7 @@ class Reducer {
       const std::vector<size_t>& slots,
       const std::vector<int64_t>& offsets);
   void attach(Route route, int world);
+  void tap_parameters();
   void retire() {
     life_ = std::max(life_.load(), Life::kRetired);
   }
@@ -77,8 +78,15 @@ class Reducer {
   void zero();
   // Call when all ranks have finished a step: `main_grad` then shows a lazy zeroing.
   void catch_up_with_grad();
-  void restart_window_count() {
+  // Needs no lock. Optimizers that step with no pass between them count once.
+  void count_update() {
+    updates_ += passes_at_update_.exchange(passes_) != passes_;
+  }
+  // Call on all ranks at once.
+  void restart_counts() {
     window_.restart_count();
+    updates_ = 0;
+    passes_at_update_ = passes_.load();
   }
 
   // A pass: one backward, or this rank's share in a round that it has no backward for;
@@ -88,7 +96,9 @@ class Reducer {
   void open_for_backward();
   // `in_backward`: gradients may still come.
   void join_round(bool in_backward);
-  void open_as_joined();
+  void reached_output() {
+    queue_.follow_current_stream();
+  }
   void before_accumulate(size_t slot);
   // Returns the slot's bucket. `clock` counts the gradients of this backward.
   Bucket* after_accumulate(size_t slot, bool had_gradient, int32_t clock);
@@ -97,12 +107,11 @@ class Reducer {
   void abandon_pass();
 
   // The round; reducer_round.cpp.
-  bool can_send_without_waiting();
   void send(size_t bucket, Bucket::State when, Link& link);
   Agreement::Shape shape() const {
     return {buckets_.size(), slots_.size()};
   }
-  void describe(const Section& section, int rank);
+  void describe(const Section& section, int rank, Kind kind);
   void place_newly_trainable(const Section& section);
   void send_late(const Section& section, Link& link);
   void receive(Link& link);
@@ -116,7 +125,6 @@ class Reducer {
   }
   at::ScalarType grad_dtype(size_t slot) const;
   void place_provisionally(Slot& slot);
-  void tap_parameters();
   void open(Pass pass, bool before_any_layer);
   void expect_gradients(bool cautious);
   void check_direct_write(size_t slot);
@@ -138,7 +146,8 @@ class Reducer {
   int world_ = 1;
 
   std::atomic<Life> life_{Life::kLive};
-  std::atomic<int64_t> passes_{0};
+  std::atomic<int64_t> passes_{0}, passes_at_update_{0};
+  std::atomic<int32_t> updates_{0};
   int64_t passes_at_catch_up_ = 0;
   OutputMarks marks_;
   Window window_;
@@ -150,7 +159,6 @@ class Reducer {
   Pass pass_ = Pass::kNone;
   int opening_task_ = -1;
   int64_t launches_at_open_ = 0;
-  Bucket* last_hooked_ = nullptr;
   std::optional<LateGradients> late_;
 };
 

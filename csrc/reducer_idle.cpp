@@ -56,10 +56,12 @@ void Reducer::release() {
   life_ = Life::kReleased;
   abandon_pass();
   for (size_t i = 0; i < slots_.size(); ++i) {
-    taps_[i].detach();
+    taps_[i].detach(slots_[i].param());
     slots_[i].release();
   }
   for (Bucket& bucket : buckets_) {
+    // The buffer may have been allocated on another stream than the one that used it last.
+    queue_.retain_for_current_stream(bucket.flat);
     bucket = Bucket();
   }
   carried_.clear();
@@ -78,7 +80,7 @@ bool Reducer::has_unsynced_gradients() const {
 }
 
 void Reducer::prepare_forward() {
-  queue_.follow_current_stream();
+  queue_.follow_training_stream();
   tap_parameters();
   for (Slot& slot : slots_) {
     slot.prepare_for_writers(queue_);
@@ -105,7 +107,7 @@ void Reducer::zero() {
   if (life_ != Life::kLive) {
     return;
   }
-  queue_.follow_current_stream();
+  queue_.follow_training_stream();
   window_.end(slots_);
   carried_.clear();
   for (Slot& slot : slots_) {

@@ -103,12 +103,6 @@ void Reducer::join_round(bool in_backward) {
   pass_ = Pass::kSync;
 }
 
-void Reducer::open_as_joined() {
-  open(Pass::kLocal, /*before_any_layer=*/true);
-  carried_.add_to(slots_, -1);
-  carried_.clear();
-}
-
 void Reducer::before_accumulate(size_t index) {
   if (slots_[index].placed()) {
     slots_[index].hide_grad();
@@ -139,6 +133,10 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
         !bucket.left(), "gradbuf: a layer added into the main_grad of '", slot.name(),
         "' after its bucket had left: nested backwards reached it more often than in earlier "
         "steps. Use checkpoint(..., use_reentrant=False), or no_sync() and finish_grad_sync().");
+    if (!had_gradient) {
+      // With no gradient to hand over, autograd has not made this stream wait for the layer's.
+      queue_.wait_for_training_stream();
+    }
     slot.take_direct_write();
     if (host_->returned_dummy(index)) {
       grad.reset();
@@ -205,11 +203,13 @@ void Reducer::close_locally() {
   publish([this](size_t i) { return slots_[i].use() >= Use::kUsed; });
 }
 
-// By Note [.grad is the truth], nothing needs to be undone.
+// By Note [.grad is the truth], no slot needs to be undone.
 void Reducer::abandon_pass() {
   queue_.drop();
   late_.reset();
-  last_hooked_ = nullptr;
+  if (pass_ != Pass::kNone) {
+    window_.left(/*synced=*/false);
+  }
   for (Slot& slot : slots_) {
     slot.forget();
   }

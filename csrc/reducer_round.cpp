@@ -30,12 +30,6 @@ std::shared_ptr<c10d::GradBucket> as_grad_bucket(
 
 } // namespace
 
-// A hook may start further collectives when its first completes, as PowerSGD does. Those of two
-// buckets would start in an order that differs by rank, so one bucket is hooked at a time.
-bool Reducer::can_send_without_waiting() {
-  return !last_hooked_ || last_hooked_->hooked->done();
-}
-
 void Reducer::send(size_t index, Bucket::State when, Link& link) {
   Bucket& bucket = buckets_[index];
   RECORD_USER_SCOPE(bucket.label);
@@ -51,11 +45,9 @@ void Reducer::send(size_t index, Bucket::State when, Link& link) {
   }
   queue_.flush();
   if (has_comm_hook) {
-    if (last_hooked_) {
-      finish_hooked(*last_hooked_);
-    }
+    link.wait_for_hook();
     bucket.hooked = host_->run_comm_hook(as_grad_bucket(bucket, index, buckets_.size(), slots_));
-    last_hooked_ = &bucket;
+    link.started_hook(bucket.hooked);
   } else {
     bucket.transfer = link.sum(bucket.flat);
   }
@@ -63,7 +55,6 @@ void Reducer::send(size_t index, Bucket::State when, Link& link) {
 }
 
 void Reducer::finish_hooked(Bucket& bucket) {
-  last_hooked_ = nullptr;
   const at::Tensor result = std::exchange(bucket.hooked, nullptr)->wait();
   TORCH_CHECK(
       result.numel() == bucket.flat.numel(), "gradbuf: the comm hook returned ", result.numel(),
@@ -74,12 +65,14 @@ void Reducer::finish_hooked(Bucket& bucket) {
   }
 }
 
-void Reducer::describe(const Section& section, int rank) {
+void Reducer::describe(const Section& section, int rank, Kind kind) {
   section.wanted = pass_ == Pass::kSync;
   section.retired = static_cast<int32_t>(life_.load());
   if (life_ != Life::kLive) {
     return;
   }
+  section.left_out = kind == Kind::kJoined && joining == Joining::kNo;
+  section.updates[rank] = updates_;
   section.window[rank] = window_.next(slots_);
   size_t checksum = has_buffers ? host_->buffer_checksum() : 0;
   for (size_t i = 0; i < slots_.size(); ++i) {
@@ -134,12 +127,12 @@ void Reducer::send_late(const Section& section, Link& link) {
 
 void Reducer::receive(Link& link) {
   queue_.follow_current_stream();
-  if (last_hooked_) {
-    finish_hooked(*last_hooked_);
-  }
   // On a GPU these waits keep the stream from reading or rewriting a bucket in flight.
   for (Bucket& bucket : buckets_) {
     link.wait(std::exchange(bucket.transfer, Transfer()));
+    if (bucket.hooked) {
+      finish_hooked(bucket);
+    }
   }
   if (late_) {
     late_->add_to_slots(queue_, link);

@@ -115,7 +115,7 @@ void Round::advance(const Bucket* touched) {
   while (next_ < plan_.size()) {
     const Bucket& bucket = plan_[next_].bucket();
     const bool overtaken = bucket.firm_waits == 0 && next_ < furthest_full_;
-    if (!(bucket.full() || overtaken) || !plan_[next_].reducer->can_send_without_waiting()) {
+    if (!(bucket.full() || overtaken) || link_.busy_with_hook()) {
       return;
     }
     send_next(Bucket::State::kLeftEarly);
@@ -134,11 +134,11 @@ void Round::start_closing() {
   agreement_.emplace(link_.world(), std::move(shapes));
   agreement_->set_kind(link_.rank(), kind_);
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
-    roster_.reducers[i]->describe(agreement_->section(i), link_.rank());
+    roster_.reducers[i]->describe(agreement_->section(i), link_.rank(), kind_);
   }
   closing_ = link_.maximum(agreement_->message());
   // Waiting here could be for a rank that needs the agreement to learn of these buckets.
-  while (next_ < plan_.size() && plan_[next_].reducer->can_send_without_waiting()) {
+  while (next_ < plan_.size() && !link_.busy_with_hook()) {
     send_next(Bucket::State::kLeftAtEnd);
   }
 }
@@ -148,18 +148,30 @@ std::string Round::disagreement(const Section& section) const {
     return "";
   }
   const std::vector<int> active = agreement_->active_ranks();
+  const std::string dropped = " All ranks have dropped this step's gradients.";
+  if (section.left_out) {
+    return "gradbuf: a rank has joined while the others train a wrapper that is not in its Join. "
+           "List every wrapper of the process group in one Join." +
+        dropped;
+  }
   if (const std::string windows = spread(section.window, active); !windows.empty()) {
     return "gradbuf: the ranks are in different steps. Steps taken: " + windows +
         ". A rank that is ahead used or zeroed its gradients without a sync that the others made, "
-        "for example under no_sync(). All ranks have dropped this step's gradients, and their "
-        "weights may differ.";
+        "for example under no_sync(), and its weights may differ." +
+        dropped;
+  }
+  if (const std::string updates = spread(section.updates, active); !updates.empty()) {
+    return "gradbuf: the ranks are in different steps, and their weights differ. Optimizer steps "
+           "taken: " +
+        updates +
+        ". A rank skipped one, or ran a backward that the others did not. "
+        "For gradients on one rank alone, use torch.autograd.grad()." +
+        dropped;
   }
   if (const std::string sums = spread(section.checksum, active); !sums.empty()) {
     return "gradbuf: a module buffer's shape or dtype, or a parameter's memory format, has changed "
            "on some ranks only. Checksums: " +
-        sums +
-        ". Name a buffer that may differ in ignored_params. All ranks have dropped this "
-        "step's gradients.";
+        sums + ". Name a buffer that may differ in ignored_params." + dropped;
   }
   return "";
 }
@@ -272,7 +284,7 @@ Round::Outcome Round::close() {
   for (const auto& reducer : roster_.reducers) {
     if (reducer->pass() == Reducer::Pass::kSync) {
       reducer->zero();
-      reducer->restart_window_count();
+      reducer->restart_counts();
       outcome.discarded.push_back(reducer);
     } else if (reducer->pass() == Reducer::Pass::kLocal) {
       reducer->close_locally();

@@ -36,7 +36,7 @@ struct Roster {
 class Round {
  public:
   struct Outcome {
-    bool peers_in_backward;
+    bool peers_in_backward = false;
     std::vector<int> aborted_by;
     std::vector<std::shared_ptr<Reducer>> discarded;
     // If not empty, the ranks disagree. All of them know, and have dropped their gradients.

@@ -46,9 +46,7 @@ void Sequencer::add(const std::shared_ptr<Reducer>& reducer) {
   require_idle(*reducer, "Wrapping a model");
   if (!roster_.reducers.empty()) {
     // An empty round, so that deleted wrappers leave the roster and cost no opening message.
-    begin_round(Kind::kFinish);
-    start_closing();
-    close();
+    run_round(Kind::kFinish);
   }
   reducer->attach({weak_from_this(), reducer}, link_.world());
   roster_.reducers.push_back(reducer);
@@ -61,8 +59,14 @@ void Sequencer::add(const std::shared_ptr<Reducer>& reducer) {
 }
 
 void Sequencer::retire(Reducer& reducer) {
-  const Entry entry(*this);
   reducer.retire();
+  // The collector may run this on a thread that the lock's holder is waiting for, such as a comm
+  // hook's. Whenever the reducer is not released here, become_idle() does it.
+  const std::unique_lock<std::recursive_mutex> lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    return;
+  }
+  const Entry entry(*this);
   const bool needed = phase_ == Phase::kRound && link_.world() > 1;
   if (depth_ > 1 || needed || (phase_ != Phase::kBroken && watch_.running())) {
     return;
@@ -167,11 +171,11 @@ void Sequencer::finish(Reducer& reducer) {
   if (reducer.has_unsynced_gradients()) {
     reducer.join_round(/*in_backward=*/false);
   }
+  Round::Outcome outcome;
   do {
-    begin_round(Kind::kFinish);
-    start_closing();
-  } while (close());
-  if (live(reducer)) {
+    outcome = run_round(Kind::kFinish);
+  } while (outcome.peers_in_backward && outcome.aborted_by.empty());
+  if (live(reducer) && outcome.aborted_by.empty()) {
     reducer.catch_up_with_grad();
   }
 }
@@ -189,52 +193,46 @@ void Sequencer::abort(Reducer& reducer) {
       other->join_round(/*in_backward=*/false);
     }
   }
-  abort_round();
+  run_round(Kind::kAbort);
 }
 
 void Sequencer::abort_failed_round() {
   const Entry entry(*this);
   if (phase_ == Phase::kRound && depth_ == 1 && !inside_backward()) {
-    abort_round();
+    run_round(Kind::kAbort);
   }
 }
 
-void Sequencer::abort_round() {
+// Without a backward. It takes over the round that a failed one left open.
+Round::Outcome Sequencer::run_round(Kind kind) {
   if (phase_ == Phase::kRound) {
-    round_->change_kind(Kind::kAbort);
+    round_->change_kind(kind);
   } else {
-    begin_round(Kind::kAbort);
+    begin_round(kind);
   }
   start_closing();
-  close();
+  return close();
 }
 
 void Sequencer::serve_as_joined() {
   const Entry entry(*this);
-  for (const auto& reducer : std::vector(roster_.reducers)) {
-    if (!live(*reducer) || reducer->joining == Reducer::Joining::kNo) {
-      continue;
-    }
-    require_idle(*reducer, "join()");
-    if (reducer->has_unsynced_gradients()) {
-      // Microbatches that this rank ran before its data ended still count.
-      reducer->open_as_joined();
-    } else {
+  for (const auto& reducer : roster_.reducers) {
+    if (live(*reducer) && reducer->joining != Reducer::Joining::kNo) {
+      require_idle(*reducer, "join()");
+      // Unsynced gradients too: this rank's loop might have zeroed them before its next sync.
       reducer->zero();
     }
   }
-  begin_round(Kind::kJoined);
-  start_closing();
-  close();
+  run_round(Kind::kJoined);
 }
 
 void Sequencer::leave_join(Reducer& reducer, bool served) {
   const Entry entry(*this);
   require_idle(reducer, "join()");
-  if (served && !reducer.has_unsynced_gradients()) {
+  if (served) {
     reducer.zero();
   }
-  reducer.restart_window_count();
+  reducer.restart_counts();
 }
 
 SyncRecord Sequencer::record(const Reducer& reducer) {
@@ -274,9 +272,18 @@ void Sequencer::reached_output(Reducer& reducer) {
   if (running_graph_accumulates_all() ||
       (live(reducer) && reducer.accumulates_in_running_graph())) {
     enter_backward(reducer);
+    // A direct writer behind this output must come after the zeroing of its slot.
+    reducer.reached_output();
     if (round_) {
       round_->advance(nullptr);
     }
+  }
+}
+
+void Sequencer::reached_new_accumulator(Reducer& reducer) {
+  const Entry entry(*this);
+  if (live(reducer)) {
+    reducer.tap_parameters();
   }
 }
 
@@ -384,8 +391,7 @@ void Sequencer::start_closing() {
   or_break([&] { round_->start_closing(); });
 }
 
-// Returns whether other ranks are still in their backward passes of this step.
-bool Sequencer::close() {
+Round::Outcome Sequencer::close() {
   Round::Outcome outcome;
   or_break([&] { outcome = round_->close(); });
   become_idle();
@@ -395,7 +401,7 @@ bool Sequencer::close() {
       reducer->host().step_aborted(outcome.aborted_by);
     }
   }
-  return outcome.peers_in_backward && outcome.aborted_by.empty();
+  return outcome;
 }
 
 } // namespace gradbuf

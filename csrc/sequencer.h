@@ -34,6 +34,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   // From autograd.
   void reached_output(Reducer& reducer);
+  void reached_new_accumulator(Reducer& reducer);
   void before_accumulate(Reducer& reducer, size_t slot);
   void after_accumulate(Reducer& reducer, size_t slot, bool had_gradient);
   void resume();
@@ -55,8 +56,8 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void begin_round(Kind kind);
   bool start_ending_backward();
   void start_closing();
-  bool close();
-  void abort_round();
+  Round::Outcome close();
+  Round::Outcome run_round(Kind kind);
   void become_idle();
   template <typename Step>
   void or_break(Step&& step);

@@ -77,8 +77,8 @@ void Slot::release() {
 }
 
 bool Slot::aliases_view(const at::Tensor& grad) const {
-  return grad.defined() && grad.is_alias_of(view_) && grad.scalar_type() == at::kFloat &&
-      grad.storage_offset() == view_.storage_offset() && same_layout(grad, view_);
+  return grad.defined() && grad.has_storage() && grad.scalar_type() == at::kFloat &&
+      grad.const_data_ptr() == view_.const_data_ptr() && same_layout(grad, view_);
 }
 
 bool Slot::is_published(const at::Tensor& grad) const {
@@ -95,16 +95,10 @@ bool Slot::grad_spent(bool weight_counts) const {
       (weight_counts && version_of(param_) != weight_version_);
 }
 
-// `saved = p.grad; p.grad = None` must keep `saved` intact, as it does in plain autograd.
 void Slot::unshare_old_grad() {
-  if (published_as_ != Form::kAlias || is_published(param_.grad()) || aliases_view(param_.grad())) {
-    return;
-  }
-  if (auto kept = published_.lock()) {
-    const at::Tensor old(std::move(kept));
-    if (aliases_view(old)) {
-      old.set_data(old.clone());
-    }
+  const at::Tensor& grad = param_.grad();
+  if (placed() && !(aliases_view(grad) && loan_.backs(grad))) {
+    loan_.recall(view_);
   }
 }
 
@@ -125,8 +119,8 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
   }
 }
 
-void Slot::forget(Use use) {
-  use_ = use;
+void Slot::forget() {
+  use_ = Use::kNone;
   hidden_grad_.reset();
   late_.reset();
   graph_.reset();
@@ -150,6 +144,7 @@ void Slot::follow_param(WriteQueue& queue) {
     if (aliases_view(grad)) {
       grad = grad.clone();
     }
+    loan_.recall(view_);
     const at::Tensor values = view_.clone();
     for (const at::Tensor* tensor : {&view_, &main_grad_}) {
       tensor->unsafeGetTensorImpl()->set_sizes_and_strides(param_.sizes(), param_.strides());
@@ -159,7 +154,8 @@ void Slot::follow_param(WriteQueue& queue) {
 }
 
 void Slot::open(WriteQueue& queue, bool before_any_layer) {
-  forget(has_grad() ? Use::kUsed : Use::kNone);
+  forget();
+  use_ = has_grad() ? Use::kUsed : Use::kNone;
   follow_param(queue);
   const at::Tensor& grad = param_.grad();
   if (direct_) {
@@ -189,6 +185,7 @@ void Slot::open(WriteQueue& queue, bool before_any_layer) {
 void Slot::read_grad(WriteQueue& queue) {
   const at::Tensor& grad = param_.grad();
   if (!grad.defined()) {
+    published_as_ = Form::kNothing;
     if (content_ != Content::kZero || written_since_settled()) {
       content_ = Content::kStale;
     }
@@ -315,7 +312,7 @@ void Slot::publish(bool used, at::ScalarType dtype, Casts& casts) {
     grad = view_.to(dtype) + (graph_ - graph_.detach()).nan_to_num().to(dtype);
   } else if (dtype == at::kFloat) {
     if (!aliases_view(grad)) {
-      grad = independent_alias(view_);
+      grad = loan_.lend(view_);
     }
     published_as_ = Form::kAlias;
   } else {

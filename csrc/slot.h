@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "loan.h"
 #include "write_queue.h"
 
 namespace gradbuf {
@@ -68,7 +69,7 @@ class Slot {
   bool grad_spent(bool weight_counts) const;
   void unshare_old_grad();
   void prepare_for_writers(WriteQueue& queue);
-  void forget(Use use = Use::kNone);
+  void forget();
   void mark_zeroed();
 
   // During one.
@@ -117,6 +118,7 @@ class Slot {
   // Weak, so that zero_grad() frees a cast.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> published_{
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
+  Loan loan_;
   Form published_as_ = Form::kNothing;
   int64_t published_version_ = 0, weight_version_ = 0;
 

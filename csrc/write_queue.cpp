@@ -12,6 +12,12 @@ namespace {
 // A queued gradient cannot be freed, so this bounds the memory that batching costs.
 constexpr size_t kMaxQueuedBytes = size_t{32} << 20;
 
+void make_wait(const c10::Stream& waiter, const c10::Stream& awaited) {
+  c10::Event reached(awaited.device_type());
+  reached.record(awaited);
+  reached.block(waiter);
+}
+
 } // namespace
 
 void WriteQueue::follow_current_stream() {
@@ -21,15 +27,24 @@ void WriteQueue::follow_current_stream() {
   const c10::Stream current = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
   if (stream_ && *stream_ != current) {
     flush();
-    c10::Event written(device_.type());
-    written.record(*stream_);
-    written.block(current);
+    make_wait(current, *stream_);
   }
   stream_ = current;
 }
 
+void WriteQueue::follow_training_stream() {
+  follow_current_stream();
+  training_stream_ = stream_;
+}
+
+void WriteQueue::wait_for_training_stream() {
+  if (training_stream_ && training_stream_ != stream_) {
+    make_wait(*stream_, *training_stream_);
+  }
+}
+
 void WriteQueue::retain_for_current_stream(const at::Tensor& tensor) const {
-  if (!stream_ || tensor.device() != device_) {
+  if (!stream_ || !tensor.defined() || tensor.device() != device_) {
     return;
   }
   if (tensor.is_sparse()) {

@@ -25,6 +25,10 @@ class WriteQueue {
   // the current stream, a collective included, comes after every earlier write.
   void follow_current_stream();
 
+  // The training stream is the one on which the user last called forward or zeroed.
+  void follow_training_stream();
+  void wait_for_training_stream();
+
   // Keeps the allocator from reusing a tensor of another stream before the current one has read it.
   void retain_for_current_stream(const at::Tensor& tensor) const;
 
@@ -39,7 +43,7 @@ class WriteQueue {
  private:
   std::shared_ptr<Kernel> kernel_;
   at::Device device_;
-  std::optional<c10::Stream> stream_;
+  std::optional<c10::Stream> stream_, training_stream_;
   std::vector<Write> writes_;
   size_t queued_bytes_ = 0;
   Ticket batch_ = 1;

@@ -44,7 +44,8 @@ class GradBuffer:
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and any(
-            tensor.untyped_storage() is segment.untyped_storage() for segment in self.segments
+            0 <= tensor.data_ptr() - segment.data_ptr() < segment.nbytes
+            for segment in self.segments
         )
 
     def place(self, slots: Sequence[int], reducer: _C.Reducer) -> None:
@@ -82,8 +83,5 @@ class GradBuffer:
                 param.grad_dtype = self._grad_dtypes[slot]
             if grad is not None and grad.shape == param.shape:
                 param.grad = grad.to(param.grad_dtype or grad.dtype, copy=self.holds(grad))
-        if self._device.type == "cuda":
-            # The buffer may have been used on other streams than the one that will reuse it.
-            torch.cuda.synchronize(self._device)
         self.segments = []
         self.buckets = []

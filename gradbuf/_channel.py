@@ -91,11 +91,15 @@ def _new_nccl(
     options.group_name = c10d.GroupName(f"{parent.group_name}:{name}")
     backend = dist.ProcessGroupNCCL(store, parent.rank(), parent.size(), options)
     group = _as_group(store, backend, dist.ProcessGroup.BackendType.NCCL, "cuda")
-    # NCCL connects in its first collective, which blocks until every rank is there. Inside
-    # backward, that could be a rank that is waiting for us in another collective.
-    with torch.cuda.device(device):
-        group.allreduce([torch.zeros(1, device=device)]).wait()
+    _connect(group, torch.zeros(1, device=device))
     return group
+
+
+def _connect(group: dist.ProcessGroup, zeros: torch.Tensor) -> None:
+    # NCCL connects each of its algorithms at first use, and blocks until every rank is there.
+    # Inside backward, that could be a rank that is waiting for us in another collective.
+    with torch.cuda.device(zeros.device):
+        group.allreduce([zeros]).wait()
 
 
 def _new_like(
@@ -175,8 +179,13 @@ class Channel:
         for channel in _channels.get(group, {}).values():
             channel.sequencer.abort_failed_round()
 
+    def warm_up(self, zeros: torch.Tensor, bucket_numels: Sequence[int]) -> None:
+        if self.buckets is not None and self.buckets.name() == "nccl":
+            for numel in sorted(set(bucket_numels) - {0}):
+                _connect(self.buckets, zeros[:numel])
+
     def broadcast(self, tensors: Sequence[torch.Tensor], root: int) -> None:
-        """Leaves version counters alone: a retained graph may have saved one of the tensors."""
+        """Leaves version counters alone: a graph may have saved a tensor that is not changing."""
         if self.world == 1 or self.buckets is None:
             return
         targets = [tensor.data for tensor in tensors if tensor.numel() > 0]

@@ -197,6 +197,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         engine = self._running_engine()
         engine.channel.sequencer.abort(engine.reducer)
 
+    @property
+    def step_aborted(self) -> bool:
+        """Whether any rank aborted this step. It lasts until the next forward or optimizer step."""
+        return self._engine is not None and self._engine.aborted
+
     def report(self) -> _report.Report:
         """Describes the last sync on this rank. On a GPU, waits for it to finish."""
         if self._engine is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import warnings
@@ -9,9 +10,9 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from gradbuf import _C, _backends, _build, _channel, _comm_hook
 from gradbuf._buffer import GradBuffer
@@ -44,23 +45,32 @@ class Settings:
         ]
 
 
+@functools.cache
+def _watch_optimizers() -> None:
+    @torch._disable_dynamo
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        for engine in filter(None, set(map(_owners.get, map(id, params)))):
+            engine.reducer.count_update()
+            engine.end_aborted_step()
+
+    register_optimizer_step_pre_hook(before_step)
+
+
 def _superseded_by(inventory: Inventory) -> set[Engine]:
-    """Returns the engines whose every parameter is being wrapped again."""
-    wrapped = {id(entry.param) for entry in inventory.entries}
+    """Returns the engines whose whole model is being wrapped again."""
 
-    def earlier() -> dict[Engine, Entry]:
-        trainable = (entry for entry in inventory.entries if entry.param.requires_grad)
-        return {_owners[id(e.param)]: e for e in trainable if id(e.param) in _owners}
+    def earlier() -> dict[Engine, bool]:
+        owners = {_owners.get(id(entry.param)) for entry in inventory.entries}
+        return {engine: inventory.covers(engine.inventory) for engine in owners if engine}
 
-    def covered(engine: Engine) -> bool:
-        return all(id(entry.param) in wrapped for entry in engine.buffer.placed)
-
-    if not all(map(covered, earlier())):
+    if not all(earlier().values()):
         gc.collect()
-    for engine, entry in earlier().items():
-        if not covered(engine):
+    covered = {engine for engine, whole in earlier().items() if whole}
+    for entry in inventory.entries:
+        if entry.param.requires_grad and _owners.get(id(entry.param)) not in (None, *covered):
             raise _shared_error(entry)
-    return set(earlier())
+    return covered
 
 
 def _shared_error(entry: Entry) -> ValueError:
@@ -113,7 +123,10 @@ class Engine:
         self.comm_hook: _comm_hook.CommHook | None = None
         self.on_round: Callable[[], None] = lambda: None
         self._pid = os.getpid()
-        self._aborted: tuple[int, RemovableHandle] | None = None
+        # The reducer's count of passes at an abort, until the step is seen to be over.
+        self._aborted_at: int | None = None
+        self._skip_finish = False
+        _watch_optimizers()
 
         entries = inventory.entries
         self.buffer = GradBuffer(
@@ -130,6 +143,7 @@ class Engine:
         try:
             self.place([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
             channel.sequencer.add(self.reducer)
+            channel.warm_up(self.buffer.segments[0], [b.numel for b in self.buffer.buckets])
             if settings.init_sync:
                 self.broadcast_state(0, settings.init_sync_buffers)
         except BaseException:
@@ -140,7 +154,6 @@ class Engine:
         """Removes the hooks and frees the buffer. Not collective."""
         if os.getpid() != self._pid:
             return
-        self.end_aborted_step()
         self.channel.sequencer.retire(self.reducer)
         for entry in self.buffer.placed:
             _owners.pop(id(entry.param), None)
@@ -155,18 +168,18 @@ class Engine:
         buffers = self.inventory.buffer_tensors().values() if with_buffers else ()
         self.channel.broadcast([*self.inventory.params.values(), *buffers], root)
 
+    @property
+    def aborted(self) -> bool:
+        return self._aborted_at == self.reducer.passes
+
     def finish(self) -> None:
         # After an abort, ranks cannot know whether the aborting one will come to this call too.
-        aborted = self._aborted is not None and self._aborted[0] == self.reducer.passes
-        self.end_aborted_step()
-        if not aborted:
+        if not (self.aborted and self._skip_finish):
             self.channel.sequencer.finish(self.reducer)
-            self.end_aborted_step()
+        self._skip_finish = False
 
     def end_aborted_step(self) -> None:
-        if self._aborted is not None:
-            self._aborted[1].remove()
-            self._aborted = None
+        self._aborted_at = None
 
     # The rest is called by the reducer; csrc/host.h describes each.
 
@@ -198,19 +211,16 @@ class Engine:
         return zlib.crc32(repr(shapes).encode())
 
     def broadcast_buffers(self, root: int) -> None:
+        if root != self.channel.rank:
+            self.inventory.unshare_saved_buffers()
         self.channel.broadcast(list(self.inventory.buffer_tensors().values()), root)
 
     def notify_join(self) -> None:
         self.on_round()
 
     def step_aborted(self, ranks: Sequence[int]) -> None:
-        def optimizer_stepped(*_: object) -> None:
-            # torch is iterating over its hooks, so this one cannot remove itself.
-            self._aborted = (-1, handle)
-
-        self.end_aborted_step()
-        handle = register_optimizer_step_pre_hook(optimizer_stepped)
-        self._aborted = (self.reducer.passes, handle)
+        self._aborted_at = self.reducer.passes
+        self._skip_finish = True
         warnings.warn(
             f"gradbuf: {name_ranks(ranks)} of the group aborted this step: all gradients are gone.",
             RuntimeWarning,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -67,6 +68,11 @@ def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     )
 
 
+def _holders(tensor: torch.Tensor) -> int:
+    """Counts the graphs and views that hold the tensor, and all of Python as one."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(
@@ -111,16 +117,17 @@ _registrations = functools.cache(_Registrations)
 
 
 class Inventory:
-    """Holds no reference to the module, which may itself refer to its wrapper."""
+    """Holds no strong reference to the module, which may itself refer to its wrapper."""
 
     def __init__(self, module: nn.Module, ignored: set[str], direct: set[str]) -> None:
+        self._module = weakref.ref(module)
         self._ignored = ignored
         self.params = {n: p for n, p in module.named_parameters() if n not in ignored}
         self.buffers = [
             BufferRef(
                 name, module.get_submodule(name.rpartition(".")[0])._buffers, name.split(".")[-1]
             )
-            for name, _ in module.named_buffers()
+            for name, _ in module.named_buffers(remove_duplicate=False)
             if name not in ignored
         ]
         for name, param in self.params.items():
@@ -135,6 +142,7 @@ class Inventory:
             if entry.param.requires_grad:
                 check_trainable(entry)
         self.device = self._one_device()
+        self._buffer_holders = {n: _holders(t) for n, t in self.buffer_tensors().items()}
         self._checked_at = _registrations().count
         self._strangers: dict[str, nn.Parameter] = {}
 
@@ -155,9 +163,25 @@ class Inventory:
             )
         return first.param.device
 
+    def covers(self, other: Inventory) -> bool:
+        """Whether this model includes the other's module, or else all its parameters."""
+        ours, theirs = self._module(), other._module()
+        if ours is not None and any(module is theirs for module in ours.modules()):
+            return True
+        return set(map(id, other.params.values())) <= set(map(id, self.params.values()))
+
     def buffer_tensors(self) -> dict[str, torch.Tensor]:
         found = ((buffer.name, buffer.get()) for buffer in self.buffers)
         return {name: tensor for name, tensor in found if tensor is not None}
+
+    def unshare_saved_buffers(self) -> None:
+        """A graph that is still to be run must keep the values that its forward used."""
+        tensors = self.buffer_tensors()
+        saved = (t for name, t in tensors.items() if _holders(t) > self._buffer_holders[name])
+        copies = {id(tensor): tensor.detach().clone() for tensor in saved}
+        for buffer in self.buffers:
+            if id(buffer.get()) in copies:
+                buffer.owner[buffer.key] = copies[id(buffer.get())]
 
     def check_buffers(self) -> None:
         for name, tensor in self.buffer_tensors().items():

@@ -81,5 +81,6 @@ class Meeting:
             raise RuntimeError(
                 f"gradbuf: waited {self._patience:.0f} s for "
                 f"{name_ranks(missing or self._members[:1])}. Every rank of the group must wrap "
-                "the same models, and register the same comm hooks, in the same order."
+                "the same models, and register the same comm hooks, in the same order. A copy of a "
+                "wrapper counts at its first forward, unless that is under torch.no_grad()."
             )

@@ -239,12 +239,14 @@ def test_generator_and_critic_take_turns(rank):
 
 
 @on_ranks(2)
-def test_the_users_own_hooks_still_work(rank):
+@pytest.mark.parametrize("when", ["before wrapping", "after"])
+def test_the_users_own_hooks_still_work(rank, when):
     module = nn.Linear(1, 1, bias=False).to(rank.device)
-    model = wrap(module)
+    model = wrap(module) if when == "after" else None
     seen = []
     module.weight.register_hook(lambda grad: grad * 10)
     module.weight.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.item()))
+    model = model or wrap(module)
     model(torch.full((1,), 1.0 + rank.index, device=rank.device)).backward()
     assert seen == [10 + 10 * rank.index] and module.weight.grad.item() == 15
 

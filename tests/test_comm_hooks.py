@@ -1,11 +1,12 @@
 """torch's communication hooks, against torch's DistributedDataParallel under the same hook."""
 
 import copy
+import threading
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.oracle import Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import Stack, Twins, after_opening_message, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -120,6 +121,36 @@ def test_a_hook_sees_real_buckets_of_undivided_gradients(rank):
     assert seen == [(0, False), (1, False), (2, True)] * 2
     for param, twin in zip(twins.wrapped.parameters(), twins.plain.parameters(), strict=True):
         assert torch.equal(param.grad.double(), 2 * twins.plain.totals[twin][0])
+
+
+@on_ranks(2)
+def test_power_sgd_beside_late_gradients_and_a_second_wrapper(rank):
+    models = [wrap(Stack().to(rank.device)) for _ in range(3)]
+    for model in models[:2]:
+        model.register_comm_hook(power_sgd_state(), powerSGD_hook.powerSGD_hook)
+    for step in range(6):
+        x = batch(rank, step)
+        for model in models:
+            model.zero_grad()
+            x = model(x, [0, 1, 2, 3, 4] + [5] * (step + rank.index), reentrant=True)
+        loss_of(after_opening_message(models[2], x)).backward()
+        rank.assert_same_everywhere(p.main_grad for model in models for p in model.parameters())
+    assert models[2].report().late
+
+
+@pytest.mark.host
+@on_ranks(1)
+def test_a_wrapper_is_collected_on_the_thread_that_completes_a_hook(rank):
+    spare, model = [wrap(Stack())], wrap(Stack(depth=1))
+
+    def on_another_thread(state, bucket):
+        future = torch.futures.Future()
+        threading.Timer(0.2, lambda: (spare.clear(), future.set_result(bucket.buffer()))).start()
+        return future
+
+    model.register_comm_hook(None, on_another_thread)
+    loss_of(model(batch(rank))).backward()
+    assert not spare and model.report().syncs == 1
 
 
 @on_ranks(2)

@@ -52,5 +52,5 @@ def test_the_benchmark_reports_every_contender(tmp_path):
     result = tmp_path / "result.json"
     done = python("benchmarks/gradient_path.py", "--width=8", "--repeats=3", f"--json={result}")
     assert done.returncode == 0, done.stderr
-    names = [row["name"] for row in json.loads(result.read_text())["results"]]
+    names = [row["name"] for row in json.loads(result.read_text())[0]["results"]]
     assert len(names) == 5 and all(name in done.stdout for name in names)

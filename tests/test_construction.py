@@ -166,6 +166,26 @@ def test_buffers_that_a_retained_graph_saved(rank):
     Twins(rank, nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))).train(program)
 
 
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+        self.register_buffer("noise", torch.zeros(1))
+
+    def forward(self, noise):
+        return (self.weight * self.noise.fill_(noise)).sum()
+
+
+@on_ranks(2)
+def test_a_retained_graph_keeps_its_ranks_own_buffer_values(rank):
+    model = wrap(Noisy().to(rank.device))
+    loss = model(1 + 2 * rank.index)
+    loss.backward(retain_graph=True)
+    assert model.noise.item() == 1
+    loss.backward()
+    assert model.weight.grad.item() == 4
+
+
 @on_ranks(2)
 def test_a_buffer_that_grows_on_one_rank_raises_on_all(rank):
     module = Stack().to(rank.device)
@@ -196,7 +216,7 @@ def test_wrappers_may_share_only_frozen_parameters(rank):
     shared = nn.Linear(WIDTH, WIDTH)
     modules = [nn.Sequential(shared, Stack()).to(rank.device) for _ in range(2)]
     first = wrap(modules[0])
-    with pytest.raises(ValueError, match=r"'0\.bias' already has a main_grad"):
+    with pytest.raises(ValueError, match=r"'0\.weight' already has a main_grad"):
         wrap(modules[1])
     del first
     shared.requires_grad_(False)

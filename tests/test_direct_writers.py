@@ -21,6 +21,9 @@ class _FusedLinear(torch.autograd.Function):
         (x,), weight = ctx.saved_tensors, ctx.weight
         returned = grad.t() @ x
         if hasattr(weight, "main_grad"):
+            if weight.is_cuda:
+                # Holds the write back, so that a reader on another stream would miss it.
+                torch.cuda._sleep(5_000_000)
             weight.main_grad.add_(returned)
             returned = None
             if hasattr(weight, "grad_added_to_main_grad"):
@@ -109,3 +112,12 @@ def test_a_bypassed_wrapper_needs_zero_grad_buffer(rank):
     twins.train(program, zeroing="buffer")
     with pytest.raises(RuntimeError, match=r"call zero_grad_buffer\(\)"):
         twins.train(program, zeroing="none")
+
+
+@pytest.mark.cuda
+@on_ranks(2)
+def test_writers_on_another_stream_than_the_hooks(rank):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        twins = Twins(rank, FusedStack(), direct_grad_params=WEIGHTS)
+    torch.cuda.synchronize()
+    twins.train(step_with(rank, lambda step: range(6)))

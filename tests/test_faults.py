@@ -239,6 +239,54 @@ def test_a_rank_spends_a_whole_step_in_no_sync(rank, zeroing):
 
 
 @on_ranks(2)
+def test_an_extra_backward_on_one_rank_is_found_by_its_optimizer_steps(rank):
+    model = wrap(Stack().to(rank.device))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loss_of(model.module(batch(rank))).backward()
+    if rank.index == 1:
+        optimizer.step()
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="Optimizer steps taken: 0 on rank 0; 1 on rank 1"):
+        loss_of(model(batch(rank))).backward()
+
+
+@on_ranks(2)
+def test_finish_after_a_failed_microbatch_reduces_the_earlier_ones(rank):
+    twins = Twins(rank, Stack())
+    with twins.wrapped.no_sync():
+        twins.run(lambda model: loss_of(model(batch(rank))).backward())
+        with pytest.raises(MemoryError):
+            loss_of(twins.wrapped(in_backward(batch(rank), fail), [])).backward()
+    twins.wrapped.finish_grad_sync()
+    twins.check()
+
+
+@on_ranks(2)
+def test_step_aborted_guards_a_grad_scaler(rank):
+    model = wrap(Stack().to(rank.device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler(rank.device.type)
+    skipped = []
+    with aborted():
+        for step in range(3):
+            broken = (step, rank.index) == (1, 1)
+            try:
+                scaler.scale(
+                    failing_loss(rank, model) if broken else loss_of(model(batch(rank)))
+                ).backward()
+            except MemoryError:
+                model.abort_step()
+            model.finish_grad_sync()
+            skipped.append(model.step_aborted)
+            if not model.step_aborted:
+                scaler.step(optimizer)
+                scaler.update()
+            optimizer.zero_grad()
+    assert skipped == [False, True, False]
+    rank.assert_same_everywhere(model.parameters())
+
+
+@on_ranks(2)
 def test_finish_on_one_rank_alone_never_serves_a_second_step(rank):
     model = wrap(Stack().to(rank.device))
     if rank.index == 0:

@@ -158,10 +158,11 @@ def test_an_fp16_gradient_too_small_for_its_cast_is_zeroed_too(rank):
 @on_ranks(2)
 @all_forms
 @pytest.mark.parametrize("zeroing", ["zero_grad", "zero_grad_buffer"])
-def test_a_gradient_that_the_user_keeps_survives_the_next_step(rank, dtype, fp32_grads, zeroing):
+@pytest.mark.parametrize("keep", ["contiguous", "detach", "t"])
+def test_a_gradient_that_the_user_keeps_survives(rank, dtype, fp32_grads, zeroing, keep):
     model = wrap(Line(dtype).to(rank.device), fp32_grads=fp32_grads)
     model(3).backward()
-    kept = model.weight.grad
+    kept = getattr(model.weight.grad, keep)()
     getattr(model, zeroing)()
     model(5).backward()
     assert kept.tolist() == [3] * 4 and model.weight.grad.tolist() == [5] * 4
@@ -224,6 +225,16 @@ def test_converting_the_model_after_wrapping(rank, conversion):
 
     twins.train(program, zeroing="in place")
     assert all(p.main_grad.stride() == p.stride() for p in twins.wrapped.parameters())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_converting_the_model_and_never_calling_the_wrapper(rank, reentrant):
+    def program(model, step):
+        model.module.to(torch.bfloat16 if step % 2 else torch.float32)
+        loss_of(model.module(batch(rank, step), reentrant=reentrant)).backward()
+
+    assert Twins(rank, Stack()).train(program)[-1].syncs == 4
 
 
 OPTIMIZERS = {

@@ -63,15 +63,24 @@ def test_a_joined_rank_contributes_zeros(rank, divide_by_world, zeroing):
 
 
 @on_ranks(2)
-def test_microbatches_from_before_the_data_ended_count(rank):
+def test_unsynced_leftovers_of_a_joined_rank_do_not_count(rank):
     model = wrap(counter(rank))
     with model.join():
-        feed(model, 100)
-        with model.no_sync():
-            feed(model, 8)
-        if rank.index == 1:
+        for step in range(1 + rank.index):
+            model.zero_grad()
             feed(model, 2)
-            assert model.weight.grad.item() == 100 + (8 + 8 + 2) / 2
+            assert model.weight.grad.item() == (1 if step else 2)
+            # As a critic is used in a generator's step.
+            with model.no_sync():
+                feed(model, 100)
+
+
+@on_ranks(2)
+def test_a_wrapper_that_is_left_out_of_the_join_raises(rank):
+    listed, left_out = wrap(counter(rank)), wrap(counter(rank))
+    with pytest.raises(RuntimeError, match="not in its Join"), listed.join():
+        for _ in range(1 + rank.index):
+            feed(left_out, 1)
 
 
 @on_ranks(2)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.oracle import Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import Stack, Twins, after_opening_message, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 
 
@@ -67,11 +67,8 @@ def test_the_order_of_backward_is_learned(rank):
 @on_ranks(2)
 def test_two_wrappers_both_overlap(rank):
     first, second = (wrap(Stack().to(rank.device)) for _ in range(2))
-    agreements = first._engine.channel._owned[0]
     for step in range(2):
-        # Once a later message on the agreements' communicator is back, the opening one is too.
-        x = in_backward(second(batch(rank, step)), lambda: agreements.barrier().wait())
-        loss_of(first(x)).backward()
+        loss_of(after_opening_message(first, first(second(batch(rank, step))))).backward()
     assert all(bucket.left_early for model in (first, second) for bucket in model.report().buckets)
 
 

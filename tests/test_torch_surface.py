@@ -237,9 +237,10 @@ def test_a_wrapper_that_is_gone_before_its_backward_raises(rank):
 def test_wrapping_again_replaces_the_earlier_wrapper(rank):
     module = Stack().to(rank.device)
     earlier = wrap(module)
+    module.layers[5] = nn.Linear(WIDTH, WIDTH)
     twins = Twins(rank, module)
     with pytest.raises(RuntimeError, match="wrapped again"):
-        earlier(batch(rank))
+        earlier.finish_grad_sync()
     del earlier
     twins.train(normal_step(rank))
 

@@ -188,6 +188,13 @@ def in_backward(x, action):
     return _Call.apply(x, action)
 
 
+def after_opening_message(model, x):
+    """Backward passes x only once the ranks know which wrappers take part, so buckets may leave."""
+    agreements = model._engine.channel._owned[0]
+    # A barrier waits for all earlier work of its communicator.
+    return model(in_backward(x, lambda: agreements.barrier().wait()), [])
+
+
 def assert_no_gradients(model):
     for param in model.parameters():
         assert param.grad is None

@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 60
 LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
 
@@ -53,6 +53,8 @@ def _serve(index, world, device_type, port, pipe):
         backend = "nccl" if world <= torch.cuda.device_count() else "gloo"
         device = torch.device("cuda", index % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        # The oracle needs two runs of a convolution to agree.
+        torch.backends.cudnn.deterministic = True
     else:
         os.environ["TRITON_INTERPRET"] = "1"
     dist.init_process_group(
@@ -101,7 +103,7 @@ class Pool:
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, arguments))
         results, failures = {}, []
-        deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
+        deadline = time.monotonic() + 10 * TIMEOUT_SECONDS
         waiting = list(self._pipes)
         while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
             for pipe in ready:
