@@ -47,6 +47,9 @@ class Rank:
 def _serve(index, world, device_type, port, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, Gloo's reader would preempt a sender and spin on its lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     backend, device = "gloo", torch.device("cpu")
     if device_type == "cuda":
         # NCCL wants a GPU for each rank. Gloo lets ranks share one.
