@@ -76,7 +76,7 @@ class Reducer {
   void prepare_forward();
   void mark_output(const at::Tensor& output, bool sync);
   void zero();
-  // Call when all ranks have finished a step: `main_grad` then shows a lazy zeroing.
+  // Call when all ranks have finished a step: `main_grad` then shows what was done to `.grad`.
   void catch_up_with_grad();
   // Needs no lock. Optimizers that step with no pass between them count once.
   void count_update() {
@@ -148,7 +148,6 @@ class Reducer {
   std::atomic<Life> life_{Life::kLive};
   std::atomic<int64_t> passes_{0}, passes_at_update_{0};
   std::atomic<int32_t> updates_{0};
-  int64_t passes_at_catch_up_ = 0;
   OutputMarks marks_;
   Window window_;
   CarriedMean carried_;

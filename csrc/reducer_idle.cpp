@@ -93,13 +93,9 @@ void Reducer::mark_output(const at::Tensor& output, bool sync) {
 }
 
 void Reducer::catch_up_with_grad() {
-  // After a step with a sync there is nothing to do, and a 16-bit `.grad` would cost two passes.
-  if (passes_ == passes_at_catch_up_ || window_.over(slots_)) {
-    open(Pass::kLocal, /*before_any_layer=*/true);
-    close_locally();
-    window_.left(/*synced=*/true);
-  }
-  passes_at_catch_up_ = passes_;
+  open(Pass::kLocal, /*before_any_layer=*/true);
+  close_locally();
+  window_.left(/*synced=*/true);
 }
 
 void Reducer::zero() {

@@ -168,6 +168,7 @@ void Sequencer::zero(Reducer& reducer) {
 void Sequencer::finish(Reducer& reducer) {
   const Entry entry(*this);
   require_idle(reducer, "finish_grad_sync()");
+  const int64_t passes = reducer.passes();
   if (reducer.has_unsynced_gradients()) {
     reducer.join_round(/*in_backward=*/false);
   }
@@ -175,7 +176,7 @@ void Sequencer::finish(Reducer& reducer) {
   do {
     outcome = run_round(Kind::kFinish);
   } while (outcome.peers_in_backward && outcome.aborted_by.empty());
-  if (live(reducer) && outcome.aborted_by.empty()) {
+  if (live(reducer) && outcome.aborted_by.empty() && reducer.passes() == passes) {
     reducer.catch_up_with_grad();
   }
 }

@@ -10,8 +10,6 @@ namespace gradbuf {
 // Ranks that sync in different windows have lost step with each other.
 class Window {
  public:
-  // Whether the gradients that were last published have been used or zeroed.
-  bool over(const std::vector<Slot>& slots) const;
   // The number of the window that the next gradient belongs to.
   int32_t next(const std::vector<Slot>& slots) const;
   // Returns whether a new window began.
@@ -31,6 +29,9 @@ class Window {
 
  private:
   enum class State { kEmpty, kUnsynced, kSynced };
+
+  // Whether the gradients that were last published have been used or zeroed.
+  bool over(const std::vector<Slot>& slots) const;
 
   State state_ = State::kEmpty;
   int32_t number_ = 0;

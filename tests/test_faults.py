@@ -73,7 +73,8 @@ def test_no_rank_runs_a_backward(rank, zeroing):
     def program(model, step):
         if step in (0, 3):
             loss_of(model(batch(rank, step))).backward()
-        model.finish_grad_sync()
+        if step > 0:
+            model.finish_grad_sync()
 
     Twins(rank, Stack(dtype=torch.bfloat16)).train(program, zeroing=zeroing)
 

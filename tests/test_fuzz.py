@@ -14,7 +14,12 @@ def test_random_programs(pools, request):
     @settings(max_examples=wanted, deadline=None, database=None, suppress_health_check=HealthCheck)
     @given(programs())
     def check(program):
-        seen = pools.run(program.world, run, program=program)[0]
+        try:
+            seen = pools.run(program.world, run, program=program)[0]
+        except AssertionError as error:
+            # Shrinking restarts the ranks at each failure, which takes long.
+            print(f"after {tally['programs']} programs: {program}\n{error}", flush=True)
+            raise
         tally.update(["programs", f"{program.world} ranks", program.setup, *seen])
 
     check()
