@@ -54,8 +54,15 @@ class Site:
         run(sys.executable, "-m", "venv", self.folder / "env")
         self.python = self.folder / "env" / "bin" / "python"
         self.packages = next((self.folder / "env").glob("lib/*/site-packages"))
-        borrowed = {sysconfig.get_path("purelib"), str(Path(torch.__file__).parents[1])}
-        (self.packages / "borrowed.pth").write_text("\n".join(borrowed))
+        borrowed = self.folder / "borrowed"
+        borrowed.mkdir()
+        # Not gradbuf's own editable install, which would make pip skip ours.
+        sources = [Path(torch.__file__).parents[1], Path(sysconfig.get_path("purelib"))]
+        entries = {entry.name: entry for source in sources for entry in source.iterdir()}
+        for name, entry in entries.items():
+            if "gradbuf" not in name:
+                (borrowed / name).symlink_to(entry)
+        (self.packages / "borrowed.pth").write_text(str(borrowed))
         (self.folder / "train.py").write_text(TRAIN)
         self.cache = self.folder / "cache"
         self.options = {
@@ -65,6 +72,11 @@ class Site:
 
     def pip(self, *arguments):
         return run(self.python, "-m", "pip", *arguments, **self.options)
+
+    def reuse_build(self):
+        """The same sources and torch share a build, wherever they are installed."""
+        key = _build.build_key()
+        shutil.copytree(_build._cache_folder() / key, self.cache / "gradbuf" / key)
 
     def train(self):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -128,9 +140,7 @@ def test_two_ranks_build_at_once_after_a_killed_build(wheel, tmp_path):
 def test_installed_from_a_git_url(repository, tmp_path):
     site = Site(tmp_path)
     site.pip("install", f"git+file://{repository}")
-    # The same sources and torch share a build, wherever they are installed.
-    key = _build.build_key()
-    shutil.copytree(_build._cache_folder() / key, site.cache / "gradbuf" / key)
+    site.reuse_build()
     assert "compiling" not in site.train()
 
 
@@ -147,6 +157,7 @@ def test_torch_is_changed_to_another_version(wheel, tmp_path, request):
     version = request.config.getoption("--other-torch")
     site = Site(tmp_path)
     site.pip("install", wheel)
+    site.reuse_build()
     assert f"on torch {torch.__version__}" in site.train()
     site.pip("install", f"torch=={version}")
     output = site.train()
