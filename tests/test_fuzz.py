@@ -24,4 +24,4 @@ def test_random_programs(pools, request):
 
     check()
     print(dict(sorted(tally.items())))
-    assert tally["programs"] >= wanted and tally["late"] and tally["unused"]
+    assert tally["programs"] >= wanted and tally["with late"] and tally["with unused"]

@@ -191,7 +191,7 @@ def run(rank, program):
         for pair in twins:
             report = pair.wrapped.report()
             pair.check(synced=report.syncs > syncs_before.pop(0))
-            seen |= {what for what in ("late", "unused") if getattr(report, what)}
+            seen |= {f"with {what}" for what in ("late", "unused") if getattr(report, what)}
             pair.update()
             if step.zeroing != "never":
                 pair.zero(step.zeroing)
