@@ -48,6 +48,9 @@ EXITS = {
         step()
     """,
     "after a forked child": """
+        import warnings
+        # Python 3.12 warns of any fork in a process with threads.
+        warnings.filterwarnings("ignore", message=".*use of fork")
         if (child := os.fork()) == 0:
             del model
             os._exit(0)
