@@ -17,14 +17,11 @@ from support.oracle import (
     batch,
     in_backward,
     loss_of,
+    normal_step,
     wrap,
 )
 from support.ranks import on_ranks
 from torch import nn
-
-
-def normal_step(rank):
-    return lambda model, step: loss_of(model(batch(rank, step))).backward()
 
 
 def fail():

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support.oracle import WIDTH, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import WIDTH, Stack, Twins, batch, in_backward, loss_of, normal_step, wrap
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -18,10 +18,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import gradbuf
 
 TorchDDP = nn.parallel.DistributedDataParallel
-
-
-def normal_step(rank):
-    return lambda model, step: loss_of(model(batch(rank, step))).backward()
 
 
 def test_takes_torchs_arguments_in_torchs_order():

@@ -48,6 +48,10 @@ def loss_of(output):
     return output.square().mean()
 
 
+def normal_step(rank):
+    return lambda model, step: loss_of(model(batch(rank, step))).backward()
+
+
 def wrap(module, setup="plain", **options):
     options.setdefault("bucket_cap_mb", ONE_LAYER_MB)
     if setup == "late":
