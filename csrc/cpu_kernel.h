@@ -10,14 +10,17 @@ enum class Op : int64_t {
   kOverwrite = 0,  // src / divisor; zero without a source
   kAdd = 1,        // (dst + src) / divisor; a rescale without a source
   kAddDivided = 2, // dst + src / divisor
-  kMerge = 3,      // src wherever it is zero or differs from dst rounded to src's dtype
+  kMerge = 3,      // src wherever it differs from what kCast would give
+  kMergeZeros = 4, // the same, and wherever src is zero
+  // Writes src: dst rounded to src's dtype. What underflows becomes -0, which zero_() never leaves.
+  kCast = 5,
 };
 
 enum class Source { kNone, kFloat, kBFloat16, kHalf };
 
 struct Row {
   float* dst;
-  const void* src;
+  void* src;
   Source source;
   Op op;
   float divisor;

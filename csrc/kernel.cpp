@@ -89,7 +89,7 @@ int64_t CpuKernel::run(c10::ArrayRef<Write> writes) {
     const int64_t numel = write.dst.numel();
     const Row row{
         write.dst.mutable_data_ptr<float>(),
-        reinterpret_cast<const void*>(address_of(write.src)),
+        reinterpret_cast<void*>(address_of(write.src)),
         source_of(write.src),
         write.op,
         static_cast<float>(write.divisor),

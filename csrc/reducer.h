@@ -165,13 +165,12 @@ class Reducer {
 template <typename Used>
 void Reducer::publish(Used used) {
   queue_.flush();
-  Casts casts;
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].placed()) {
-      slots_[i].publish(used(i), grad_dtype(i), casts);
+      slots_[i].publish(used(i), grad_dtype(i), queue_);
     }
   }
-  casts.run();
+  queue_.flush();
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].placed()) {
       slots_[i].settle();

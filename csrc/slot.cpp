@@ -35,21 +35,6 @@ bool can_hold_cast(const at::Tensor& grad, const at::Tensor& view, at::ScalarTyp
 
 } // namespace
 
-void Casts::add(const at::Tensor& to, const at::Tensor& from) {
-  // The fused path of _foreach_copy_ wants one destination dtype.
-  Group& group = to.scalar_type() == at::kBFloat16 ? bf16_ : other_;
-  group.to.push_back(to);
-  group.from.push_back(from);
-}
-
-void Casts::run() {
-  for (const Group* group : {&bf16_, &other_}) {
-    if (!group->to.empty()) {
-      at::_foreach_copy_(group->to, group->from);
-    }
-  }
-}
-
 Use Slot::use() const {
   if (use_ >= Use::kUsed) {
     return use_;
@@ -196,11 +181,14 @@ void Slot::read_grad(WriteQueue& queue) {
     return;
   }
   const bool our_copy = published_as_ == Form::kCopy && is_published(grad);
-  if (our_copy && written_since_settled() && version_of(grad) == published_version_) {
+  const bool edited_in_sight = version_of(grad) != published_version_;
+  if (our_copy && written_since_settled() && !edited_in_sight) {
     return;
   }
+  // A product with zero keeps the sign, and so leaves the mark of an underflow in place.
+  const Op merge = edited_in_sight ? Op::kMergeZeros : Op::kMerge;
   queue.retain_for_current_stream(grad);
-  write(conform(grad, view_), our_copy ? Op::kMerge : Op::kOverwrite, 1, queue);
+  write(conform(grad, view_), our_copy ? merge : Op::kOverwrite, 1, queue);
 }
 
 // With `.grad` in place, AccumulateGrad would add into a bucket that may be in flight.
@@ -297,7 +285,16 @@ void Slot::add(const at::Tensor& values, WriteQueue& queue) {
   write(values, Op::kAdd, 1, queue);
 }
 
-void Slot::publish(bool used, at::ScalarType dtype, Casts& casts) {
+void Slot::cast_into(const at::Tensor& cast, WriteQueue& queue) {
+  if (at::isReducedFloatingType(cast.scalar_type()) && cast.element_size() == 2) {
+    write(cast, Op::kCast, 1, queue);
+    cast.unsafeGetTensorImpl()->bump_version();
+  } else {
+    cast.copy_(view_);
+  }
+}
+
+void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
   at::Tensor& grad = param_.mutable_grad();
   if (!used) {
     content_ = Content::kZero;
@@ -308,8 +305,11 @@ void Slot::publish(bool used, at::ScalarType dtype, Casts& casts) {
   published_as_ = Form::kCopy;
   if (graph_.defined()) {
     // The value is the mean. The graph is this rank's share, which the next sync averages.
+    const at::Tensor mean = at::empty_like(view_, dtype);
+    cast_into(mean, queue);
+    queue.flush();
     const at::AutoGradMode differentiable(true);
-    grad = view_.to(dtype) + (graph_ - graph_.detach()).nan_to_num().to(dtype);
+    grad = mean - (graph_.detach() - graph_).nan_to_num().to(dtype);
   } else if (dtype == at::kFloat) {
     if (!aliases_view(grad)) {
       grad = loan_.lend(view_);
@@ -319,12 +319,11 @@ void Slot::publish(bool used, at::ScalarType dtype, Casts& casts) {
     if (!can_hold_cast(grad, view_, dtype)) {
       grad = at::empty_like(view_, dtype);
     }
-    casts.add(grad, view_);
+    cast_into(grad, queue);
   }
   published_ = grad.getIntrusivePtr();
 }
 
-// Runs after the casts, which move the version of `.grad`.
 void Slot::settle() {
   forget();
   settled_version_ = version_of(main_grad_);

@@ -13,19 +13,6 @@ namespace gradbuf {
 // What a rank knows of a parameter. The agreement takes the maximum over the ranks.
 enum class Use : int32_t { kNone, kTrainable, kUsed, kLate };
 
-// Casts of the buffer into 16-bit `.grad`s, collected so that a GPU needs few launches.
-class Casts {
- public:
-  void add(const at::Tensor& to, const at::Tensor& from);
-  void run();
-
- private:
-  struct Group {
-    std::vector<at::Tensor> to, from;
-  };
-  Group bf16_, other_;
-};
-
 // Note [.grad is the truth]
 // Between backward passes the user may do anything to `.grad`, and version counters do not see all
 // of it. So open() derives the slot's state from whatever `.grad` then holds, and publish() puts
@@ -85,7 +72,7 @@ class Slot {
   void zero_if_stale(WriteQueue& queue);
   at::Tensor release_late();
   void add(const at::Tensor& values, WriteQueue& queue);
-  void publish(bool used, at::ScalarType dtype, Casts& casts);
+  void publish(bool used, at::ScalarType dtype, WriteQueue& queue);
   void settle();
 
  private:
@@ -102,6 +89,7 @@ class Slot {
   void follow_param(WriteQueue& queue);
   void read_grad(WriteQueue& queue);
   void write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue);
+  void cast_into(const at::Tensor& cast, WriteQueue& queue);
   void track_graph(const at::Tensor& grad);
 
   std::string name_;

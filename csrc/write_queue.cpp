@@ -66,7 +66,7 @@ void WriteQueue::push(Write write, Ticket& ticket) {
     flush();
   }
   ticket = batch_;
-  queued_bytes_ += write.src.defined() ? write.src.nbytes() : 0;
+  queued_bytes_ += write.src.defined() && write.op != Op::kCast ? write.src.nbytes() : 0;
   writes_.push_back(std::move(write));
   if (queued_bytes_ >= kMaxQueuedBytes) {
     flush();

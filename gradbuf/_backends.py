@@ -50,15 +50,16 @@ def verify(backend: Backend, device: torch.device) -> None:
     for dtype, op in itertools.product((*DTYPES, None), reference.Op):
         # The sources of ADD are misaligned. Half of MERGE's are the old value's rounding.
         shift = int(op == reference.Op.ADD)
-        src = None if dtype is None else wave.to(dtype)[shift : numel + shift]
+        src = None if dtype is None else wave.to(dtype, copy=True)[shift : numel + shift]
         dst = torch.cat([wave[: numel // 2], wave[-(numel - numel // 2) :]])
-        rows.append((dst, src, op.value, 1 if op == reference.Op.MERGE else 3))
-    expected = [dst.clone() for dst, *_ in rows]
+        rows.append((dst, src, op.value, 3))
+    expected = [(dst.clone(), None if src is None else src.clone()) for dst, src, *_ in rows]
     with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
         backend.kernel.run(rows)
-    for want, (dst, src, code, divisor) in zip(expected, rows, strict=True):
-        reference.accumulate(want, src, code, divisor)
-        if not torch.equal(dst, want):
+    for (want, want_src), (dst, src, code, divisor) in zip(expected, rows, strict=True):
+        reference.accumulate(want, want_src, code, divisor)
+        same_source = src is None or want_src is None or torch.equal(src, want_src)
+        if not (torch.equal(dst, want) and same_source):
             source = "no source" if src is None else src.dtype
             raise RuntimeError(
                 f"the {backend.name} kernel is wrong on {device} for "

@@ -1,4 +1,4 @@
-"""One Triton launch that overwrites, adds to, rescales or zero-fills many tensors.
+"""One Triton launch that overwrites, adds to, rescales, zero-fills or casts many tensors.
 
 csrc/kernel.cpp builds the table, one row of int64 per tensor:
 
@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gradbuf.kernels.formats import narrow, widen
 from gradbuf.kernels.reference import Op
 
 # 16 elements a thread: two to four 128-bit loads in flight. Not yet tuned on a GPU.
@@ -22,28 +23,8 @@ _OVERWRITE = tl.constexpr(Op.OVERWRITE.value)
 _ADD = tl.constexpr(Op.ADD.value)
 _ADD_DIVIDED = tl.constexpr(Op.ADD_DIVIDED.value)
 _MERGE = tl.constexpr(Op.MERGE.value)
-
-
-@triton.jit
-def _widen(value: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
-    # The interpreter's own conversions of bf16 are inexact, so bf16 goes through its bits.
-    if SOURCE == tl.bfloat16:
-        bits = value.to(tl.uint16, bitcast=True).to(tl.uint32)
-        wide = (bits << 16).to(tl.float32, bitcast=True)
-    else:
-        wide = value.to(tl.float32)
-    return wide
-
-
-@triton.jit
-def _round_to(value: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
-    if SOURCE == tl.bfloat16:
-        bits = value.to(tl.uint32, bitcast=True)
-        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        rounded = (nearest_even << 16).to(tl.float32, bitcast=True)
-    else:
-        rounded = value.to(SOURCE).to(tl.float32)
-    return rounded
+_MERGE_ZEROS = tl.constexpr(Op.MERGE_ZEROS.value)
+_CAST = tl.constexpr(Op.CAST.value)
 
 
 @triton.jit
@@ -59,20 +40,27 @@ def _update(
 ) -> None:
     # Masks in place of branches let both loads be in flight at once. An overwritten slot is never
     # read, so it costs no bandwidth and its NaNs do not survive.
-    narrow = tl.load(src + offsets, mask=offsets < tl.where(has_src, count, 0), other=0.0)
+    src_count = tl.where(has_src, count, 0)
+    given = tl.load(src + offsets, mask=offsets < tl.where(op != _CAST, src_count, 0), other=0.0)
     old = tl.load(dst + offsets, mask=offsets < tl.where(op != _OVERWRITE, count, 0), other=0.0)
-    value = _widen(narrow, SOURCE)
-    if op == _MERGE:
-        unedited = (_round_to(old, SOURCE) == value) & (value != 0.0) & (old == old)
-        value = tl.where(unedited, old, value)
+    value = widen(given, SOURCE)
+    if op == _CAST:
+        underflowed = (widen(narrow(old, SOURCE), SOURCE) == 0.0) & (old != 0.0)
+        sign = tl.where(underflowed, 1, 0).to(tl.uint32) << 31
+        marked = (old.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+        tl.store(src + offsets, narrow(marked, SOURCE), mask=offsets < src_count)
     else:
-        if op == _ADD:
-            value += old
-        if divisor != 1.0:
-            value = tl.div_rn(value, divisor)
-        if op == _ADD_DIVIDED:
-            value += old
-    tl.store(dst + offsets, value, mask=offsets < count)
+        if (op == _MERGE) | (op == _MERGE_ZEROS):
+            kept = tl.where(op == _MERGE, value.to(tl.int32, bitcast=True) != 0, value != 0.0)
+            value = tl.where(kept & (widen(narrow(old, SOURCE), SOURCE) == value), old, value)
+        else:
+            if op == _ADD:
+                value += old
+            if divisor != 1.0:
+                value = tl.div_rn(value, divisor)
+            if op == _ADD_DIVIDED:
+                value += old
+        tl.store(dst + offsets, value, mask=offsets < count)
 
 
 @triton.jit(do_not_specialize=["rows"])

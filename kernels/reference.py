@@ -14,11 +14,18 @@ class Op(enum.IntEnum):
     ADD = 1
     ADD_DIVIDED = 2
     MERGE = 3
+    MERGE_ZEROS = 4
+    CAST = 5
 
 
 @torch.no_grad()
 def accumulate(dst: torch.Tensor, src: torch.Tensor | None, op: int, divisor: int) -> None:
-    """Updates the fp32 tensor `dst`. A missing `src` stands for zeros."""
+    """Updates the fp32 tensor `dst`, or for CAST `src`. A missing `src` stands for zeros."""
+    if op == Op.CAST:
+        if src is not None:
+            src.copy_(dst)
+            src.masked_fill_((src == 0) & (dst != 0), -0.0)
+        return
     value = torch.zeros_like(dst) if src is None else src.float()
     # On CUDA, torch would turn a division by a Python number into a product with its reciprocal.
     by = dst.new_full((), divisor)
@@ -30,4 +37,5 @@ def accumulate(dst: torch.Tensor, src: torch.Tensor | None, op: int, divisor: in
         dst.add_(value / by)
     else:
         rounded = dst if src is None else dst.to(src.dtype).float()
-        dst.copy_(torch.where((rounded == value) & (value != 0), dst, value))
+        zeroed = (value.view(torch.int32) if op == Op.MERGE else value) == 0
+        dst.copy_(torch.where((rounded == value) & ~zeroed, dst, value))

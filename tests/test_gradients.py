@@ -146,11 +146,16 @@ def test_edits_between_microbatches_are_kept(rank, dtype, fp32_grads, edit):
 
 
 @on_ranks(2)
-def test_an_fp16_gradient_too_small_for_its_cast_is_zeroed_too(rank):
-    model = wrap(Line(torch.float16).to(rank.device))
-    model(2**-24 * rank.index).backward()
-    assert model.weight.main_grad[0] == 2**-25 and model.weight.grad[0] == 0
-    model.weight.grad.data.zero_()
+@pytest.mark.parametrize("setup", [*SETUPS, "reference"])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("zeroing", ["through .data", "by a product"])
+def test_an_fp16_mean_too_small_for_its_cast_lasts_until_zeroed(rank, setup, sign, zeroing):
+    model = wrap(Line(torch.float16).to(rank.device), setup)
+    model(sign * 2**-24 * rank.index).backward()
+    model(0).backward()
+    model.finish_grad_sync()
+    assert model.weight.main_grad[0] == sign * 2**-25 and model.weight.grad[0] == 0
+    model.weight.grad.data.zero_() if zeroing == "through .data" else model.weight.grad.mul_(0)
     model(0).backward()
     assert not model.weight.main_grad.any()
 

@@ -37,9 +37,9 @@ def test_nvidia(arch, dtype, tmp_path):
     per_thread = accumulate.BLOCK // (32 * accumulate.OPTIONS["num_warps"])
     # The aligned path moves all its bytes 16 at a time.
     assert count(r"ld\.global\.v4\.b32") == per_thread * (4 + dtype.itemsize) // 16
-    assert count(r"st\.global\.v4\.b32") == per_thread * 4 // 16
+    assert count(r"st\.global\.v4\.b32") == per_thread * (4 + dtype.itemsize) // 16
     # The other must assume no alignment.
-    assert count(r"st\.global\.b32") == per_thread
+    assert count(r"st\.global\.b(16|32)") == 2 * per_thread
     assert count(r"div\.rn\.f32") > 0 and count(r"div\.(full|approx)|fma\.") == 0
 
     (tmp_path / "kernel.ptx").write_text(ptx)

@@ -25,11 +25,13 @@ def backend_named(name, device):
 
 
 def assert_matches_reference(backend, rows):
-    expected = [dst.clone() for dst, *_ in rows]
+    expected = [(dst.clone(), None if src is None else src.clone()) for dst, src, *_ in rows]
     launches = backend.kernel.run([(dst, src, int(op), by) for dst, src, op, by in rows])
-    for want, (dst, src, op, divisor) in zip(expected, rows, strict=True):
-        reference.accumulate(want, src, op, divisor)
-        torch.testing.assert_close(dst, want, rtol=0, atol=0, equal_nan=True)
+    for wanted, (dst, src, op, divisor) in zip(expected, rows, strict=True):
+        reference.accumulate(*wanted, op, divisor)
+        torch.testing.assert_close((dst, src), wanted, rtol=0, atol=0, equal_nan=True)
+        if op == Op.CAST and src is not None:
+            assert torch.equal(src[src == 0].signbit(), wanted[1][src == 0].signbit())
     return launches
 
 
@@ -44,7 +46,7 @@ def test_every_operation_size_and_alignment(rank, kernel, dtype):
         start = 64 + shift // 2
         dst = frame[start : start + numel].copy_(rank.randn(numel, seed=seed))
         src = None if dtype is None else rank.randn(numel + 1, dtype=dtype)[shift % 2 :][:numel]
-        rows.append((dst, src, op, 1 if op == Op.MERGE else 1 + seed % 5))
+        rows.append((dst, src, op, 1 + seed % 5))
         frames.append((frame[:start], frame[start + numel :]))
     assert_matches_reference(backend_named(kernel, rank.device), rows)
     assert all((guard == GUARD).all() for pair in frames for guard in pair)
@@ -53,14 +55,15 @@ def test_every_operation_size_and_alignment(rank, kernel, dtype):
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_value_is_widened_and_merged_exactly(rank, kernel, dtype):
+def test_every_16_bit_value_is_widened_merged_and_cast_exactly(rank, kernel, dtype):
     values = torch.arange(-(2**15), 2**15, device=rank.device).to(torch.int16).view(dtype)
     rows = [(torch.empty_like(values, dtype=torch.float32), values, Op.OVERWRITE, 1)]
     # Old values on both sides of each rounding boundary, and on it.
     half_step = 2**15 if dtype == torch.bfloat16 else 2**12
     for nudge in (0, 1, half_step - 1, half_step, half_step + 1, -half_step, -half_step - 1):
         old = (values.float().view(torch.int32) + nudge).view(torch.float32)
-        rows.append((old, values, Op.MERGE, 1))
+        rows += [(old.clone(), values, op, 1) for op in (Op.MERGE, Op.MERGE_ZEROS)]
+        rows.append((old, torch.empty_like(values), Op.CAST, 1))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, in the interpreter
         assert_matches_reference(backend_named(kernel, rank.device), rows)
@@ -95,12 +98,12 @@ def test_one_launch_per_source_dtype(rank):
 
 
 @on_ranks(2)
-def test_one_launch_per_bucket(rank):
+def test_one_launch_per_bucket_and_one_for_the_casts(rank):
     def program(model, step):
         loss_of(model(batch(rank, step), [0, 1, 3, 4])).backward()
 
     reports = Twins(rank, Stack(dtype=torch.bfloat16), "triton").train(program)
-    assert [report.kernel_launches for report in reports] == [6] * 4
+    assert [report.kernel_launches for report in reports] == [6 + 1] * 4
 
 
 @pytest.mark.cuda

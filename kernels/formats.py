@@ -1,0 +1,30 @@
+"""Conversions between fp32 and a kernel's other dtype.
+
+The interpreter's own conversions of bf16 are inexact, so bf16 goes through its bits.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.bfloat16:
+        bits = value.to(tl.uint16, bitcast=True).to(tl.uint32)
+        wide = (bits << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = value.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest, ties to even."""
+    if DTYPE == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        high = tl.where(value == value, nearest_even, 0x7FC0)
+        rounded = high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = value.to(DTYPE)
+    return rounded
