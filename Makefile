@@ -34,6 +34,7 @@ test-install: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/gradient_path.py
+	$(BIN)/python benchmarks/optimizer_step.py
 
 # Offline: it uses the Python and torch that are already there.
 gpu-check:

@@ -26,7 +26,7 @@ struct Bucket {
   // The slot that the bucket waited for last.
   std::optional<size_t> held_by;
   Transfer transfer;
-  std::shared_ptr<HookedTransfer> hooked;
+  std::shared_ptr<StagedTransfer> staged;
 
   bool left() const {
     return state != State::kFilling;

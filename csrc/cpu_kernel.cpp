@@ -28,6 +28,8 @@ void run_portable(const Row& row, int64_t begin, int64_t end) {
       dst[i] = (dst[i] + value) / divisor;
     } else if constexpr (op == Op::kAddDivided) {
       dst[i] += value / divisor;
+    } else if constexpr (op == Op::kMultiply) {
+      dst[i] *= divisor;
     } else {
       const bool zeroed = op == Op::kMerge ? to_bits(value) == 0 : value == 0;
       dst[i] = !zeroed && round_to<source>(dst[i]) == value ? dst[i] : value;
@@ -70,6 +72,8 @@ GRADBUF_AVX2 void run_avx2(const Row& row, int64_t begin, int64_t end) {
       value = _mm256_div_ps(_mm256_add_ps(_mm256_load_ps(dst + i), value), divisor);
     } else if constexpr (op == Op::kAddDivided) {
       value = _mm256_add_ps(_mm256_load_ps(dst + i), _mm256_div_ps(value, divisor));
+    } else if constexpr (op == Op::kMultiply) {
+      value = _mm256_mul_ps(_mm256_load_ps(dst + i), divisor);
     } else {
       const __m256 old = _mm256_load_ps(dst + i);
       const __m256 zeroed = op == Op::kMerge
@@ -117,6 +121,8 @@ void run_from(Isa isa, const Row& row, int64_t begin, int64_t end) {
       return run_on<source, Op::kMerge>(isa, row, begin, end);
     case Op::kMergeZeros:
       return run_on<source, Op::kMergeZeros>(isa, row, begin, end);
+    case Op::kMultiply:
+      return run_on<Source::kNone, Op::kMultiply>(isa, row, begin, end);
     case Op::kCast:
       return run_on<source, Op::kCast>(isa, row, begin, end);
   }

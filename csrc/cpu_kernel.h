@@ -14,6 +14,7 @@ enum class Op : int64_t {
   kMergeZeros = 4, // the same, and wherever src is zero
   // Writes src: dst rounded to src's dtype. What underflows becomes -0, which zero_() never leaves.
   kCast = 5,
+  kMultiply = 6, // dst * divisor
 };
 
 enum class Source { kNone, kFloat, kBFloat16, kHalf };

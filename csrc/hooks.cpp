@@ -15,15 +15,6 @@ namespace {
 
 using torch::autograd::variable_list;
 
-template <typename Call>
-void deliver(const Route& route, Call&& call) {
-  const auto sequencer = route.sequencer.lock();
-  const auto reducer = route.reducer.lock();
-  if (sequencer && reducer) {
-    call(*sequencer, *reducer);
-  }
-}
-
 bool running_graph_runs(Node* node) {
   if (torch::autograd::get_current_graph_task_nodes_in_graph()->count(node) == 0) {
     return false;
@@ -40,7 +31,7 @@ struct Sentinel final : torch::autograd::FunctionPreHook {
       : route(std::move(route)), tapped(std::move(tapped)) {}
   variable_list operator()(const variable_list& grads) override {
     if (torch::autograd::get_current_node().get() != *tapped) {
-      deliver(route, [](Sequencer& sequencer, Reducer& reducer) {
+      route.deliver([](Sequencer& sequencer, Reducer& reducer) {
         sequencer.reached_new_accumulator(reducer);
       });
     }
@@ -86,7 +77,7 @@ void Tap::attach(const at::Tensor& param, const Route& route, size_t slot) {
   node_ = accumulator_even_if_frozen(param);
   *tapped_ = node_.get();
   auto before = pre_hook([route, slot] {
-    deliver(route, [&](Sequencer& sequencer, Reducer& reducer) {
+    route.deliver([&](Sequencer& sequencer, Reducer& reducer) {
       sequencer.before_accumulate(reducer, slot);
     });
   });
@@ -95,7 +86,7 @@ void Tap::attach(const at::Tensor& param, const Route& route, size_t slot) {
   post_hook_ = node_->add_post_hook(
       std::make_unique<torch::autograd::utils::LambdaPostHook>(
           [route, slot](const variable_list& outputs, const variable_list& inputs) {
-            deliver(route, [&](Sequencer& sequencer, Reducer& reducer) {
+            route.deliver([&](Sequencer& sequencer, Reducer& reducer) {
               sequencer.after_accumulate(reducer, slot, !inputs.empty() && inputs[0].defined());
             });
             return outputs;
@@ -140,9 +131,8 @@ void OutputMarks::add(const at::Tensor& output, bool sync, const Route& route) {
       auto mark = std::make_shared<const Mark>(Mark{node.get(), sync});
       marks_.push_back(mark);
       node->add_pre_hook(pre_hook([route, mark] {
-        deliver(route, [](Sequencer& sequencer, Reducer& reducer) {
-          sequencer.reached_output(reducer);
-        });
+        route.deliver(
+            [](Sequencer& sequencer, Reducer& reducer) { sequencer.reached_output(reducer); });
       }));
     }
   }

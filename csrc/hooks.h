@@ -21,6 +21,15 @@ using NodePtr = decltype(torch::autograd::impl::grad_accumulator(std::declval<at
 struct Route {
   std::weak_ptr<Sequencer> sequencer;
   std::weak_ptr<Reducer> reducer;
+
+  template <typename Call>
+  void deliver(Call&& call) const {
+    const auto live_sequencer = sequencer.lock();
+    const auto live_reducer = reducer.lock();
+    if (live_sequencer && live_reducer) {
+      call(*live_sequencer, *live_reducer);
+    }
+  }
 };
 
 // The pair of hooks around one parameter's AccumulateGrad node.

@@ -13,10 +13,11 @@ class GradBucket;
 
 namespace gradbuf {
 
-// A bucket in the hands of a comm hook.
-class HookedTransfer {
+// A bucket that may take several collectives: in the hands of a comm hook, or of a NarrowSum.
+class StagedTransfer {
  public:
-  virtual ~HookedTransfer() = default;
+  virtual ~StagedTransfer() = default;
+  // Whether it has started its last collective. Never blocks.
   virtual bool done() = 0;
   virtual at::Tensor wait() = 0;
 };
@@ -27,9 +28,11 @@ class WrapperHost {
   virtual ~WrapperHost() = default;
   // Gives these slots memory, through Reducer::add_bucket().
   virtual void place(const std::vector<size_t>& slots) = 0;
+  // Gives all buckets memory again, through Reducer::refill_bucket().
+  virtual void restore_memory() = 0;
   // Whether the gradient that a direct writer returned is a placeholder to be dropped.
   virtual bool returned_dummy(size_t slot) = 0;
-  virtual std::unique_ptr<HookedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket>) = 0;
+  virtual std::unique_ptr<StagedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket>) = 0;
   virtual int64_t buffer_checksum() = 0;
   virtual void broadcast_buffers(int root) = 0;
   virtual void notify_join() = 0;

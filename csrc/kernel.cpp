@@ -17,11 +17,18 @@ struct TableRow {
   int64_t first_block, dst, src, numel, op, divisor;
 };
 
-Source source_of(const at::Tensor& src) {
-  if (!src.defined()) {
-    return Source::kNone;
-  }
-  switch (src.scalar_type()) {
+Source source_in(const at::Tensor& src) {
+  return src.defined() ? source_of(src.scalar_type()) : Source::kNone;
+}
+
+int64_t address_of(const at::Tensor& tensor) {
+  return tensor.defined() ? reinterpret_cast<int64_t>(tensor.const_data_ptr()) : 0;
+}
+
+} // namespace
+
+Source source_of(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kFloat:
       return Source::kFloat;
     case at::kBFloat16:
@@ -33,14 +40,12 @@ Source source_of(const at::Tensor& src) {
   }
 }
 
-int64_t address_of(const at::Tensor& tensor) {
-  return tensor.defined() ? reinterpret_cast<int64_t>(tensor.const_data_ptr()) : 0;
-}
-
 // TensorIterator's loop is compiled into torch. at::parallel_for is inline, and would need this
 // extension to link the very OpenMP runtime that torch uses.
-void run_on_torch_threads(Isa isa, const Row& row, const at::Tensor& dst) {
-  const at::Tensor flat = dst.as_strided({dst.numel()}, {1});
+void run_on_torch_threads(
+    const at::Tensor& dense, int64_t grain, c10::function_ref<void(int64_t, int64_t)> run) {
+  const at::Tensor flat = dense.as_strided({dense.numel()}, {1});
+  const auto* const first = static_cast<const char*>(flat.const_data_ptr());
   auto elements = at::TensorIteratorConfig()
                       .add_output(flat)
                       .check_all_same_dtype(false)
@@ -48,13 +53,11 @@ void run_on_torch_threads(Isa isa, const Row& row, const at::Tensor& dst) {
                       .build();
   elements.for_each(
       [&](char** data, const int64_t* /*strides*/, int64_t numel) {
-        const int64_t begin = reinterpret_cast<float*>(data[0]) - row.dst;
-        run_row(isa, row, begin, begin + numel);
+        const int64_t begin = (data[0] - first) / flat.element_size();
+        run(begin, begin + numel);
       },
-      kParallelNumel);
+      grain);
 }
-
-} // namespace
 
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   const auto sizes = a.sizes();
@@ -75,7 +78,7 @@ at::Tensor conform(const at::Tensor& src, const at::Tensor& dst) {
   const bool strided = src.layout() == at::kStrided;
   const bool plain_memory = strided && src.has_storage() && !src.is_neg() &&
       !src._is_zerotensor() && !src.unsafeGetTensorImpl()->is_python_dispatch();
-  if (plain_memory && source_of(src) != Source::kNone && src.device() == dst.device() &&
+  if (plain_memory && source_in(src) != Source::kNone && src.device() == dst.device() &&
       same_layout(src, dst)) {
     return src;
   }
@@ -90,12 +93,14 @@ int64_t CpuKernel::run(c10::ArrayRef<Write> writes) {
     const Row row{
         write.dst.mutable_data_ptr<float>(),
         reinterpret_cast<void*>(address_of(write.src)),
-        source_of(write.src),
+        source_in(write.src),
         write.op,
         static_cast<float>(write.divisor),
         numel >= kStreamingNumel};
     if (numel > kParallelNumel) {
-      run_on_torch_threads(isa_, row, write.dst);
+      run_on_torch_threads(write.dst, kParallelNumel, [&](int64_t begin, int64_t end) {
+        run_row(isa_, row, begin, end);
+      });
     } else {
       run_row(isa_, row, 0, numel);
     }

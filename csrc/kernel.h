@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <functional>
 #include <vector>
@@ -17,6 +18,12 @@ struct Write {
   Op op;
   int64_t divisor;
 };
+
+Source source_of(at::ScalarType dtype);
+
+// Calls run(begin, end) for ranges of a dense CPU tensor's elements, of at least `grain` each.
+void run_on_torch_threads(
+    const at::Tensor& dense, int64_t grain, c10::function_ref<void(int64_t, int64_t)> run);
 
 bool same_layout(const at::Tensor& a, const at::Tensor& b);
 

@@ -12,7 +12,8 @@ int64_t padded(int64_t numel) {
 
 } // namespace
 
-LateGradients::LateGradients(std::vector<Slot*> slots, WriteQueue& queue, Link& link)
+LateGradients::LateGradients(
+    std::vector<Slot*> slots, int64_t divisor, WriteQueue& queue, Link& link)
     : slots_(std::move(slots)) {
   if (slots_.empty()) {
     return;
@@ -31,7 +32,7 @@ LateGradients::LateGradients(std::vector<Slot*> slots, WriteQueue& queue, Link& 
     if (const at::Tensor held = slot->release_late(); held.defined()) {
       WriteQueue::Ticket unused = 0;
       queue.retain_for_current_stream(held);
-      queue.push({views_.back(), held, Op::kOverwrite, link.world()}, unused);
+      queue.push({views_.back(), held, Op::kOverwrite, divisor}, unused);
     }
   }
   queue.flush();

@@ -12,7 +12,7 @@ namespace gradbuf {
 class LateGradients {
  public:
   // Every rank names the same slots. One that holds nothing for a slot sends zeros.
-  LateGradients(std::vector<Slot*> slots, WriteQueue& queue, Link& link);
+  LateGradients(std::vector<Slot*> slots, int64_t divisor, WriteQueue& queue, Link& link);
   // Call once the buckets are back.
   void add_to_slots(WriteQueue& queue, Link& link);
 

@@ -1,9 +1,26 @@
 #include "link.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/version.h>
+
 #include <algorithm>
 #include <chrono>
 
+// torch 2.13 renamed these.
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
+#define GRADBUF_COLLECTIVE(old_name, new_name) old_name
+#else
+#define GRADBUF_COLLECTIVE(old_name, new_name) new_name
+#endif
+
 namespace gradbuf {
+namespace {
+
+bool is_gloo(const Group& group) {
+  return group->getBackendType() == c10d::ProcessGroup::BackendType::GLOO;
+}
+
+} // namespace
 
 Link::Link(
     Group buckets, Group agreements, at::Device agreement_device, std::unique_ptr<StallHost> stall)
@@ -18,7 +35,7 @@ Transfer Link::sum(const at::Tensor& bucket) {
   if (!buckets_ || bucket.numel() == 0) {
     return {bucket};
   }
-  wait_for_hook();
+  wait_until_free();
   return start(buckets_, bucket, c10d::ReduceOp::SUM);
 }
 
@@ -33,22 +50,73 @@ Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceO
   std::vector<at::Tensor> tensors{tensor};
   c10d::AllreduceOptions options;
   options.reduceOp = op;
-  auto work = group->allreduce(tensors, options);
+  return track(group, tensor, group->allreduce(tensors, options));
+}
+
+Transfer Link::track(const Group& group, at::Tensor tensor, c10::intrusive_ptr<c10d::Work> work) {
   unfinished_.push_back(work);
   ++collectives_;
   // For NCCL, a wait with a timeout would block the host.
-  const bool pollable = group->getBackendType() == c10d::ProcessGroup::BackendType::GLOO;
-  return {tensor, std::move(work), pollable};
+  return {std::move(tensor), std::move(work), /*pollable=*/is_gloo(group)};
 }
 
-bool Link::busy_with_hook() const {
-  const auto hooked = hooked_.lock();
-  return hooked && !hooked->done();
+at::Tensor Link::shard_of(const at::Tensor& flat) const {
+  const int64_t numel = flat.numel() / world_;
+  return flat.narrow(0, rank_ * numel, numel);
 }
 
-void Link::wait_for_hook() const {
-  if (busy_with_hook()) {
-    hooked_.lock()->wait();
+Transfer Link::sum_shards(const at::Tensor& bucket) {
+  // Gloo's reduce-scatter is an all-reduce of a copy, and cannot be polled.
+  if (!buckets_ || bucket.numel() == 0 || is_gloo(buckets_)) {
+    return sum(bucket);
+  }
+  wait_until_free();
+  std::vector<at::Tensor> shards{shard_of(bucket)}, wholes{bucket};
+  return track(
+      buckets_, bucket,
+      buckets_->GRADBUF_COLLECTIVE(
+          reduce_scatter_tensor_coalesced, reduce_scatter_single_coalesced)(shards, wholes));
+}
+
+Transfer Link::gather_shards(const at::Tensor& flat) {
+  if (!buckets_ || flat.numel() == 0) {
+    return {flat};
+  }
+  std::vector<at::Tensor> shards{shard_of(flat)}, wholes{flat};
+  // Gloo has the coalesced form for CPU tensors only, and a group written in Python has no other.
+  return track(
+      buckets_, flat,
+      is_gloo(buckets_)
+          ? buckets_->GRADBUF_COLLECTIVE(_allgather_base, all_gather_single)(wholes[0], shards[0])
+          : buckets_->GRADBUF_COLLECTIVE(
+                allgather_into_tensor_coalesced, all_gather_single_coalesced)(wholes, shards));
+}
+
+Transfer Link::swap_shards(const at::Tensor& flat) {
+  at::Tensor sent = flat, received = at::empty_like(flat);
+  std::vector<int64_t> equal_splits;
+  return track(
+      buckets_, received,
+      buckets_->GRADBUF_COLLECTIVE(alltoall_base, all_to_all_single)(
+          received, sent, equal_splits, equal_splits));
+}
+
+std::optional<c10::Stream> Link::side_stream(at::Device device) {
+  if (!side_stream_ && !device.is_cpu()) {
+    side_stream_ = c10::impl::VirtualGuardImpl(device.type())
+                       .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+  }
+  return side_stream_;
+}
+
+bool Link::busy() const {
+  const auto staged = staged_.lock();
+  return staged && !staged->done();
+}
+
+void Link::wait_until_free() const {
+  if (busy()) {
+    staged_.lock()->wait();
   }
 }
 

@@ -9,7 +9,7 @@ namespace gradbuf {
 
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-// An all-reduce in flight. Without a process group there is no work, and it is complete.
+// A collective in flight. Without a process group there is no work, and it is complete.
 struct Transfer {
   at::Tensor tensor;
   c10::intrusive_ptr<c10d::Work> work;
@@ -39,14 +39,32 @@ class Link {
   Transfer sum(const at::Tensor& bucket);
   Transfer maximum(const at::Tensor& message);
 
-  // A comm hook may start further collectives when its first completes, as PowerSGD does. Nothing
-  // else may start until it is done, or the order would differ by rank. An NCCL future is done once
-  // it is enqueued, so on a GPU neither the host nor the stream waits here.
-  void started_hook(const std::shared_ptr<HookedTransfer>& transfer) {
-    hooked_ = transfer;
+  // A rank's shard is its equal share of a flat tensor. These three work in place.
+  at::Tensor shard_of(const at::Tensor& flat) const;
+  // Only the shard need hold the sum afterwards.
+  Transfer sum_shards(const at::Tensor& bucket);
+  Transfer gather_shards(const at::Tensor& flat);
+  // The result holds every rank's version of this rank's shard.
+  Transfer swap_shards(const at::Tensor& flat);
+
+  bool connected() const {
+    return static_cast<bool>(buckets_);
   }
-  bool busy_with_hook() const;
-  void wait_for_hook() const;
+  // Whether waiting for a bucket holds up a stream only, and never the host.
+  bool waits_on_stream() const {
+    return buckets_->getBackendType() == c10d::ProcessGroup::BackendType::NCCL;
+  }
+  // For work that follows a collective and must not hold up backward. Nothing on a CPU.
+  std::optional<c10::Stream> side_stream(at::Device device);
+
+  // A staged transfer may start further collectives when its first completes, as PowerSGD does.
+  // No other sum may start until it is done, or the order would differ by rank. With NCCL it is
+  // done once it is enqueued, so on a GPU neither the host nor the stream waits here.
+  void started(const std::shared_ptr<StagedTransfer>& transfer) {
+    staged_ = transfer;
+  }
+  bool busy() const;
+  void wait_until_free() const;
 
   // Never blocks. False also where only waiting could tell.
   bool done(const Transfer& transfer) const;
@@ -60,13 +78,15 @@ class Link {
 
  private:
   Transfer start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+  Transfer track(const Group& group, at::Tensor tensor, c10::intrusive_ptr<c10d::Work> work);
   void wait_in_slices(c10d::Work& work);
 
   Group buckets_, agreements_;
   at::Device agreement_device_ = at::kCPU;
   std::unique_ptr<StallHost> stall_;
   std::vector<c10::intrusive_ptr<c10d::Work>> unfinished_;
-  std::weak_ptr<HookedTransfer> hooked_;
+  std::weak_ptr<StagedTransfer> staged_;
+  std::optional<c10::Stream> side_stream_;
   int rank_ = 0, world_ = 1;
   int64_t round_ = 0, collectives_ = 0;
 };

@@ -1,6 +1,7 @@
 // Registers gradbuf._C. gradbuf/_C.pyi describes it.
 #include "python_hosts.h"
 #include "sequencer.h"
+#include "step_kernel.h"
 
 namespace gradbuf {
 namespace {
@@ -48,6 +49,13 @@ void bind_kernels(py::module_& module) {
   });
 }
 
+void bind_step_kernels(py::module_& module) {
+  module.def("step_table", &step_table, WithoutGil());
+  module.def("cpu_norm", &cpu_norm, WithoutGil());
+  module.def("cpu_adamw", &cpu_adamw, WithoutGil());
+  module.attr("CPU_STEP_BLOCK") = kStepBlock;
+}
+
 void bind_records(py::module_& module) {
   py::class_<BucketRecord>(module, "BucketRecord")
       .def_readonly("position", &BucketRecord::position)
@@ -75,26 +83,38 @@ void bind_reducer(py::module_& module) {
   reducer
       .def(
           py::init([](const std::vector<std::tuple<std::string, at::Tensor, bool>>& parameters,
-                      bool fp32_grads, at::Device device, std::shared_ptr<Kernel> kernel,
-                      py::object host) {
+                      int64_t divisor, at::ScalarType wire, at::Device device,
+                      std::shared_ptr<Kernel> kernel, py::object host) {
             std::vector<Slot> slots;
             for (const auto& [name, param, direct] : parameters) {
               slots.emplace_back(name, param, direct);
             }
             return std::make_shared<Reducer>(
-                std::move(slots), fp32_grads, device, std::move(kernel),
+                std::move(slots), divisor, wire, device, std::move(kernel),
                 std::make_unique<PythonWrapperHost>(std::move(host)));
           }))
       .def("add_bucket", &Reducer::add_bucket)
+      .def("refill_bucket", &Reducer::refill_bucket)
+      .def("use_fp32_grad", [](Reducer& self, size_t slot) { self.slot(slot).use_fp32_grad(); })
+      .def(
+          "shard",
+          [](Reducer& self, size_t slot, at::Tensor stand_in, int64_t begin, int64_t end) {
+            self.slot(slot).shard(std::move(stand_in), begin, end);
+          })
+      .def("accompany", [](Reducer& self, const Reducer& other) { self.companion = other.route(); })
+      .def_property_readonly("has_history", &Reducer::has_history)
+      .def_property_readonly("stepped_since_last_pass", &Reducer::stepped_since_last_pass)
       .def("count_update", &Reducer::count_update)
       .def_property_readonly("passes", &Reducer::passes);
   bind_flag<&Reducer::require_sync>(reducer, "require_sync");
   bind_flag<&Reducer::has_comm_hook>(reducer, "has_comm_hook");
   bind_flag<&Reducer::has_buffers>(reducer, "has_buffers");
+  bind_flag<&Reducer::sharded>(reducer, "sharded");
   bind_flag<&Reducer::joining>(reducer, "joining");
 }
 
 void bind_sequencer(py::module_& module) {
+  py::class_<Transfer>(module, "Transfer", py::module_local());
   py::class_<Sequencer, std::shared_ptr<Sequencer>>(module, "Sequencer")
       .def(py::init([](at::Device device) { return std::make_shared<Sequencer>(Link(), device); }))
       .def(
@@ -112,8 +132,14 @@ void bind_sequencer(py::module_& module) {
       .def("prepare_forward", &Sequencer::prepare_forward, WithoutGil())
       .def("mark_outputs", &Sequencer::mark_outputs, WithoutGil())
       .def("zero", &Sequencer::zero, WithoutGil())
-      .def("finish", &Sequencer::finish, WithoutGil())
-      .def("abort", &Sequencer::abort, WithoutGil())
+      .def("check_idle", &Sequencer::check_idle, WithoutGil())
+      .def("drop_memory", &Sequencer::drop_memory, WithoutGil())
+      .def_static("finish", &Sequencer::finish, WithoutGil())
+      .def_static("abort", &Sequencer::abort, WithoutGil())
+      .def("rehearse", &Sequencer::rehearse, WithoutGil())
+      .def("sum", &Sequencer::sum, WithoutGil())
+      .def("gather_shards", &Sequencer::gather_shards, WithoutGil())
+      .def("wait", &Sequencer::wait, WithoutGil())
       .def("serve_as_joined", &Sequencer::serve_as_joined, WithoutGil())
       .def("leave_join", &Sequencer::leave_join, WithoutGil())
       .def("record", &Sequencer::record, WithoutGil());
@@ -132,6 +158,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     }
   });
   gradbuf::bind_kernels(module);
+  gradbuf::bind_step_kernels(module);
   gradbuf::bind_records(module);
   gradbuf::bind_reducer(module);
   gradbuf::bind_sequencer(module);

@@ -35,7 +35,7 @@ class PythonObject {
   std::shared_ptr<PyObject> object_;
 };
 
-class PythonTransfer final : public HookedTransfer {
+class PythonTransfer final : public StagedTransfer {
  public:
   explicit PythonTransfer(PythonObject transfer) : transfer_(std::move(transfer)) {}
   bool done() override {
@@ -55,10 +55,13 @@ class PythonWrapperHost final : public WrapperHost {
   void place(const std::vector<size_t>& slots) override {
     engine_.call("place", slots);
   }
+  void restore_memory() override {
+    engine_.call("restore_memory");
+  }
   bool returned_dummy(size_t slot) override {
     return engine_.call<bool>("returned_dummy", slot);
   }
-  std::unique_ptr<HookedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket> bucket) override {
+  std::unique_ptr<StagedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket> bucket) override {
     return std::make_unique<PythonTransfer>(engine_.call<PythonObject>("run_comm_hook", bucket));
   }
   int64_t buffer_checksum() override {

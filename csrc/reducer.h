@@ -23,12 +23,19 @@ class Reducer {
     kRetired,  // the wrapper is gone, but a round may still need the buckets
     kReleased, // only the sizes are left, for the agreement's layout
   };
-  enum class Pass { kNone, kLocal, kSync };
+  enum class Pass {
+    kNone,
+    kReading, // of `.grad` alone: no gradient will come
+    kLocal,
+    kSync,
+  };
   enum class Joining { kNo, kDivideByWorld, kDivideByActive };
 
+  // `divisor`: what a sum over the ranks is divided by. `wire`: the dtype in which it travels.
   Reducer(
       std::vector<Slot> slots,
-      bool fp32_grads,
+      int64_t divisor,
+      at::ScalarType wire,
       at::Device device,
       std::shared_ptr<Kernel> kernel,
       std::unique_ptr<WrapperHost> host);
@@ -37,7 +44,11 @@ class Reducer {
   std::atomic<bool> require_sync{true};
   std::atomic<bool> has_comm_hook{false};
   std::atomic<bool> has_buffers{false};
+  std::atomic<bool> sharded{false};
   std::atomic<Joining> joining{Joining::kNo};
+  // The other reducer of a wrapper with experts. Each takes part in the other's backward passes,
+  // and drops its gradients with it.
+  Route companion;
 
   Life life() const {
     return life_;
@@ -58,11 +69,28 @@ class Reducer {
     return passes_;
   }
 
+  bool has_history() const {
+    return has_history_;
+  }
+  bool stepped_since_last_pass() const {
+    return passes_at_update_ == passes_;
+  }
+  const Route& route() const {
+    return route_;
+  }
+  Slot& slot(size_t index) {
+    return slots_.at(index);
+  }
+
   // Returns the slots' `main_grad`s. Offsets are in elements from the start of `flat`.
   std::vector<at::Tensor> add_bucket(
       const at::Tensor& flat,
       const std::vector<size_t>& slots,
       const std::vector<int64_t>& offsets);
+  std::vector<at::Tensor> refill_bucket(
+      size_t index, const at::Tensor& flat, const std::vector<int64_t>& offsets);
+  // Until refill_bucket() has been called for each, which the next pass sees to.
+  void drop_memory();
   void attach(Route route, int world);
   void tap_parameters();
   void retire() {
@@ -121,14 +149,15 @@ class Reducer {
  private:
   int64_t divisor() const {
     // torch's comm hooks divide by the number of ranks themselves.
-    return pass_ == Pass::kSync && !has_comm_hook ? world_ : 1;
+    return pass_ == Pass::kSync && !has_comm_hook ? shares_.divisor : 1;
   }
   at::ScalarType grad_dtype(size_t slot) const;
+  void require_memory();
   void place_provisionally(Slot& slot);
   void open(Pass pass, bool before_any_layer);
   void expect_gradients(bool cautious);
   void check_direct_write(size_t slot);
-  void finish_hooked(Bucket& bucket);
+  void finish_staged(Bucket& bucket);
   template <typename Used>
   void publish(Used used);
 
@@ -139,11 +168,11 @@ class Reducer {
   std::vector<Bucket*> bucket_of_;
   // A deque, so that a new bucket does not move the others.
   std::deque<Bucket> buckets_;
-  bool fp32_grads_;
+  Shares shares_;
+  at::ScalarType wire_;
   WriteQueue queue_;
   std::unique_ptr<WrapperHost> host_;
   Route route_;
-  int world_ = 1;
 
   std::atomic<Life> life_{Life::kLive};
   std::atomic<int64_t> passes_{0}, passes_at_update_{0};
@@ -173,7 +202,7 @@ void Reducer::publish(Used used) {
   queue_.flush();
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].placed()) {
-      slots_[i].settle();
+      slots_[i].settle(pass_ == Pass::kReading ? slots_[i].reduced() : pass_ == Pass::kSync);
     }
     if (opening_task_ != -1) {
       forecasts_[i].close();
@@ -182,7 +211,7 @@ void Reducer::publish(Used used) {
   has_history_ = has_history_ || std::any_of(buckets_.begin(), buckets_.end(), [](const Bucket& b) {
                    return b.filled_at > 0;
                  });
-  window_.left(pass_ == Pass::kSync);
+  window_.left(/*synced=*/pass_ != Pass::kLocal);
   pass_ = Pass::kNone;
 }
 

@@ -9,7 +9,8 @@ namespace gradbuf {
 
 Reducer::Reducer(
     std::vector<Slot> slots,
-    bool fp32_grads,
+    int64_t divisor,
+    at::ScalarType wire,
     at::Device device,
     std::shared_ptr<Kernel> kernel,
     std::unique_ptr<WrapperHost> host)
@@ -17,7 +18,8 @@ Reducer::Reducer(
       taps_(slots_.size()),
       forecasts_(slots_.size()),
       bucket_of_(slots_.size()),
-      fp32_grads_(fp32_grads),
+      shares_{1, divisor},
+      wire_(wire),
       queue_(std::move(kernel), device),
       host_(std::move(host)) {}
 
@@ -25,23 +27,46 @@ std::vector<at::Tensor> Reducer::add_bucket(
     const at::Tensor& flat, const std::vector<size_t>& slots, const std::vector<int64_t>& offsets) {
   TORCH_INTERNAL_ASSERT(!slots.empty() && slots.size() == offsets.size());
   Bucket& bucket = buckets_.emplace_back();
-  // A tensor that Python has never seen, so that a Gloo thread can drop it without the GIL.
-  bucket.flat = flat.variable_data();
   bucket.slots = slots;
   bucket.label = c10::str(
       "gradbuf::bucket ", buckets_.size() - 1, " (", slots_.at(slots.front()).name(),
       slots.size() > 1 ? " .. " + slots_.at(slots.back()).name() : "", ")");
+  return refill_bucket(buckets_.size() - 1, flat, offsets);
+}
+
+std::vector<at::Tensor> Reducer::refill_bucket(
+    size_t index, const at::Tensor& flat, const std::vector<int64_t>& offsets) {
+  Bucket& bucket = buckets_.at(index);
+  // A tensor that Python has never seen, so that a Gloo thread can drop it without the GIL.
+  bucket.flat = flat.variable_data();
   std::vector<at::Tensor> main_grads;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    main_grads.push_back(slots_.at(slots[i]).place(bucket.flat, offsets[i]));
-    bucket_of_[slots[i]] = &bucket;
+  for (size_t i = 0; i < bucket.slots.size(); ++i) {
+    main_grads.push_back(slots_.at(bucket.slots[i]).place(bucket.flat, offsets.at(i)));
+    bucket_of_[bucket.slots[i]] = &bucket;
   }
   return main_grads;
 }
 
+void Reducer::drop_memory() {
+  zero();
+  for (Bucket& bucket : buckets_) {
+    queue_.retain_for_current_stream(bucket.flat);
+    bucket.flat.reset();
+    for (const size_t i : bucket.slots) {
+      slots_[i].drop_memory();
+    }
+  }
+}
+
+void Reducer::require_memory() {
+  if (!buckets_.empty() && !buckets_.front().flat.defined()) {
+    host_->restore_memory();
+  }
+}
+
 void Reducer::attach(Route route, int world) {
   route_ = std::move(route);
-  world_ = world;
+  shares_.ranks = world;
   queue_.follow_current_stream();
   tap_parameters();
 }
@@ -81,6 +106,7 @@ bool Reducer::has_unsynced_gradients() const {
 
 void Reducer::prepare_forward() {
   queue_.follow_training_stream();
+  require_memory();
   tap_parameters();
   for (Slot& slot : slots_) {
     slot.prepare_for_writers(queue_);
@@ -93,9 +119,8 @@ void Reducer::mark_output(const at::Tensor& output, bool sync) {
 }
 
 void Reducer::catch_up_with_grad() {
-  open(Pass::kLocal, /*before_any_layer=*/true);
+  open(Pass::kReading, /*before_any_layer=*/true);
   close_locally();
-  window_.left(/*synced=*/true);
 }
 
 void Reducer::zero() {
@@ -112,7 +137,9 @@ void Reducer::zero() {
     slot.mark_zeroed();
   }
   for (const Bucket& bucket : buckets_) {
-    bucket.flat.zero_();
+    if (bucket.flat.defined()) {
+      bucket.flat.zero_();
+    }
   }
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].placed() && !bucket_of_[i]) {

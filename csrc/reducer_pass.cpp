@@ -19,8 +19,7 @@ std::string undeclared_write(const Slot& slot) {
 
 at::ScalarType Reducer::grad_dtype(size_t slot) const {
   const at::Tensor& param = slots_[slot].param();
-  const bool fp32 = fp32_grads_ && bucket_of_[slot];
-  return fp32 ? at::kFloat : param.grad_dtype().value_or(param.scalar_type());
+  return slots_[slot].fp32_grad() ? at::kFloat : param.grad_dtype().value_or(param.scalar_type());
 }
 
 // A newly unfrozen parameter sums in memory of its own until the ranks agree on a bucket for it.
@@ -45,6 +44,7 @@ bool Reducer::in_running_graph() const {
 
 void Reducer::open(Pass pass, bool before_any_layer) {
   queue_.follow_current_stream();
+  require_memory();
   launches_at_open_ = queue_.launches();
   opening_task_ = -1;
   tap_parameters();
@@ -57,10 +57,16 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   for (Slot& slot : slots_) {
     place_provisionally(slot);
     if (slot.placed()) {
-      slot.open(queue_, before_any_layer);
+      slot.open(queue_, before_any_layer, shares_);
     }
   }
   queue_.flush();
+  if (pass != Pass::kReading) {
+    for (Slot& slot : slots_) {
+      slot.resume_sum(shares_, queue_);
+    }
+    queue_.flush();
+  }
   if (joining != Joining::kNo && !was_unsynced) {
     carried_.remember(slots_);
   } else if (joining != Joining::kNo && !new_window) {

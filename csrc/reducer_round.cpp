@@ -3,6 +3,7 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
+#include "narrow_sum.h"
 #include "reducer.h"
 
 namespace gradbuf {
@@ -45,17 +46,21 @@ void Reducer::send(size_t index, Bucket::State when, Link& link) {
   }
   queue_.flush();
   if (has_comm_hook) {
-    link.wait_for_hook();
-    bucket.hooked = host_->run_comm_hook(as_grad_bucket(bucket, index, buckets_.size(), slots_));
-    link.started_hook(bucket.hooked);
+    link.wait_until_free();
+    bucket.staged = host_->run_comm_hook(as_grad_bucket(bucket, index, buckets_.size(), slots_));
+    link.started(bucket.staged);
+  } else if (wire_ != at::kFloat && link.connected() && bucket.flat.numel() > 0) {
+    link.wait_until_free();
+    bucket.staged = std::make_shared<NarrowSum>(bucket.flat, wire_, sharded, link);
+    link.started(bucket.staged);
   } else {
-    bucket.transfer = link.sum(bucket.flat);
+    bucket.transfer = sharded ? link.sum_shards(bucket.flat) : link.sum(bucket.flat);
   }
   bucket.state = when;
 }
 
-void Reducer::finish_hooked(Bucket& bucket) {
-  const at::Tensor result = std::exchange(bucket.hooked, nullptr)->wait();
+void Reducer::finish_staged(Bucket& bucket) {
+  const at::Tensor result = std::exchange(bucket.staged, nullptr)->wait();
   TORCH_CHECK(
       result.numel() == bucket.flat.numel(), "gradbuf: the comm hook returned ", result.numel(),
       " elements for a bucket of ", bucket.flat.numel(),
@@ -110,7 +115,7 @@ void Reducer::place_newly_trainable(const Section& section) {
   }
   host_->place(fresh);
   for (const size_t i : unopened) {
-    slots_[i].open(queue_, /*before_any_layer=*/true);
+    slots_[i].open(queue_, /*before_any_layer=*/true, shares_);
   }
 }
 
@@ -122,7 +127,7 @@ void Reducer::send_late(const Section& section, Link& link) {
     }
   }
   queue_.follow_current_stream();
-  late_.emplace(std::move(late), queue_, link);
+  late_.emplace(std::move(late), shares_.divisor, queue_, link);
 }
 
 void Reducer::receive(Link& link) {
@@ -130,8 +135,8 @@ void Reducer::receive(Link& link) {
   // On a GPU these waits keep the stream from reading or rewriting a bucket in flight.
   for (Bucket& bucket : buckets_) {
     link.wait(std::exchange(bucket.transfer, Transfer()));
-    if (bucket.hooked) {
-      finish_hooked(bucket);
+    if (bucket.staged) {
+      finish_staged(bucket);
     }
   }
   if (late_) {
@@ -142,10 +147,10 @@ void Reducer::receive(Link& link) {
 
 void Reducer::make_up_for_joined(int joined) {
   if (joining == Joining::kDivideByWorld) {
-    carried_.add_to(slots_, static_cast<double>(joined) / world_);
+    carried_.add_to(slots_, static_cast<double>(joined) / shares_.ranks);
   } else if (joining == Joining::kDivideByActive) {
     for (const Bucket& bucket : buckets_) {
-      bucket.flat.mul_(static_cast<double>(world_) / (world_ - joined));
+      bucket.flat.mul_(static_cast<double>(shares_.ranks) / (shares_.ranks - joined));
     }
   }
 }

@@ -115,7 +115,7 @@ void Round::advance(const Bucket* touched) {
   while (next_ < plan_.size()) {
     const Bucket& bucket = plan_[next_].bucket();
     const bool overtaken = bucket.firm_waits == 0 && next_ < furthest_full_;
-    if (!(bucket.full() || overtaken) || link_.busy_with_hook()) {
+    if (!(bucket.full() || overtaken) || link_.busy()) {
       return;
     }
     send_next(Bucket::State::kLeftEarly);
@@ -138,7 +138,7 @@ void Round::start_closing() {
   }
   closing_ = link_.maximum(agreement_->message());
   // Waiting here could be for a rank that needs the agreement to learn of these buckets.
-  while (next_ < plan_.size() && !link_.busy_with_hook()) {
+  while (next_ < plan_.size() && !link_.busy()) {
     send_next(Bucket::State::kLeftAtEnd);
   }
 }
@@ -226,7 +226,9 @@ void Round::drop_retired() {
 Round::Outcome Round::close() {
   RECORD_USER_SCOPE("gradbuf::finish sync");
   agreement_->receive(link_.wait(closing_));
-  Outcome outcome{!agreement_->ranks(Kind::kBackward).empty(), agreement_->ranks(Kind::kAbort)};
+  const auto joined = static_cast<int>(agreement_->ranks(Kind::kJoined).size());
+  Outcome outcome{
+      !agreement_->ranks(Kind::kBackward).empty(), joined > 0, agreement_->ranks(Kind::kAbort)};
 
   std::vector<std::pair<Reducer*, Section>> wanted;
   std::vector<Reducer*> unscheduled;
@@ -267,7 +269,6 @@ Round::Outcome Round::close() {
   exposed_->stop();
 
   if (keep) {
-    const auto joined = static_cast<int>(agreement_->ranks(Kind::kJoined).size());
     SyncRecord record;
     record.collectives = link_.collectives() - collectives_at_start_;
     record.exposed = exposed_;

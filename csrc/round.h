@@ -37,6 +37,7 @@ class Round {
  public:
   struct Outcome {
     bool peers_in_backward = false;
+    bool peers_joined = false;
     std::vector<int> aborted_by;
     std::vector<std::shared_ptr<Reducer>> discarded;
     // If not empty, the ranks disagree. All of them know, and have dropped their gradients.

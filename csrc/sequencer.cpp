@@ -1,42 +1,16 @@
 #include "sequencer.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <algorithm>
 #include <atomic>
+
+#include "narrow_sum.h"
 
 namespace gradbuf {
 namespace {
 
 std::atomic<int64_t> sequencers_made{0};
 
-bool live(const Reducer& reducer) {
-  return reducer.life() == Reducer::Life::kLive;
-}
-
-bool inside_backward() {
-  return torch::autograd::get_current_graph_task_id() != -1;
-}
-
 } // namespace
-
-class Sequencer::Entry {
- public:
-  explicit Entry(Sequencer& sequencer) : sequencer_(sequencer), lock_(sequencer.mutex_) {
-    ++sequencer_.depth_;
-  }
-  ~Entry() {
-    --sequencer_.depth_;
-  }
-
- private:
-  Sequencer& sequencer_;
-  std::lock_guard<std::recursive_mutex> lock_;
-  // Hooks run with grad mode on under create_graph=True, and callbacks on any device's thread.
-  at::NoGradGuard no_grad_;
-  c10::DeviceGuard device_{sequencer_.device_};
-};
 
 Sequencer::Sequencer(Link link, at::Device device)
     : number_(sequencers_made++), device_(device), link_(std::move(link)) {}
@@ -131,6 +105,7 @@ void Sequencer::become_idle() {
   phase_ = Phase::kIdle;
   round_.reset();
   watch_.reset();
+  to_discard_.clear();
   clock_ = 0;
   for (const auto& reducer : roster_.reducers) {
     if (reducer->life() == Reducer::Life::kRetired) {
@@ -165,36 +140,43 @@ void Sequencer::zero(Reducer& reducer) {
   reducer.zero();
 }
 
-void Sequencer::finish(Reducer& reducer) {
+void Sequencer::check_idle(const Reducer& reducer, const std::string& call) {
   const Entry entry(*this);
-  require_idle(reducer, "finish_grad_sync()");
-  const int64_t passes = reducer.passes();
-  if (reducer.has_unsynced_gradients()) {
-    reducer.join_round(/*in_backward=*/false);
-  }
-  Round::Outcome outcome;
-  do {
-    outcome = run_round(Kind::kFinish);
-  } while (outcome.peers_in_backward && outcome.aborted_by.empty());
-  if (live(reducer) && outcome.aborted_by.empty() && reducer.passes() == passes) {
-    reducer.catch_up_with_grad();
+  require_idle(reducer, call.c_str());
+}
+
+void Sequencer::drop_memory(Reducer& reducer) {
+  const Entry entry(*this);
+  require_idle(reducer, "release_grad_buffer()");
+  reducer.drop_memory();
+}
+
+void Sequencer::rehearse(const at::Tensor& flat, at::ScalarType wire, bool sharded) {
+  const Entry entry(*this);
+  if (wire != at::kFloat) {
+    NarrowSum(flat.variable_data(), wire, sharded, link_).wait();
+  } else {
+    link_.wait(sharded ? link_.sum_shards(flat.variable_data()) : link_.sum(flat.variable_data()));
   }
 }
 
-void Sequencer::abort(Reducer& reducer) {
+// These take tensors that Python has never seen, so that a Gloo thread can drop them without the
+// GIL.
+Transfer Sequencer::sum(const at::Tensor& tensor) {
   const Entry entry(*this);
-  check_usable(reducer);
+  return link_.sum(tensor.variable_data());
+}
+
+Transfer Sequencer::gather_shards(const at::Tensor& flat) {
+  const Entry entry(*this);
+  return link_.gather_shards(flat.variable_data());
+}
+
+void Sequencer::wait(const Transfer& transfer) {
+  const Entry entry(*this);
   TORCH_CHECK(
-      depth_ == 1 && !inside_backward(), "gradbuf: abort_step() is not possible inside backward.");
-  for (const auto& other : roster_.reducers) {
-    const bool in_step = other.get() == &reducer || other->pass() != Reducer::Pass::kNone;
-    if (in_step && other->pass() != Reducer::Pass::kSync && live(*other)) {
-      // Zeroing first leaves nothing in `.grad` for the pass to object to.
-      other->zero();
-      other->join_round(/*in_backward=*/false);
-    }
-  }
-  run_round(Kind::kAbort);
+      phase_ != Phase::kBroken, "gradbuf: the weights were not all gathered, because ", broken_by_);
+  or_break([&] { link_.wait(transfer); });
 }
 
 void Sequencer::abort_failed_round() {
@@ -205,12 +187,16 @@ void Sequencer::abort_failed_round() {
 }
 
 // Without a backward. It takes over the round that a failed one left open.
-Round::Outcome Sequencer::run_round(Kind kind) {
+void Sequencer::take_up_round(Kind kind) {
   if (phase_ == Phase::kRound) {
     round_->change_kind(kind);
   } else {
     begin_round(kind);
   }
+}
+
+Round::Outcome Sequencer::run_round(Kind kind) {
+  take_up_round(kind);
   start_closing();
   return close();
 }
@@ -253,7 +239,7 @@ void Sequencer::enter_backward(Reducer& reducer) {
   phase_ = std::max(phase_, Phase::kLocal);
   reducer.open_for_backward();
   if (phase_ == Phase::kRound) {
-    return;
+    return enter_companion(reducer);
   }
   bool sync = false;
   for (const auto& other : roster_.reducers) {
@@ -264,6 +250,32 @@ void Sequencer::enter_backward(Reducer& reducer) {
   }
   if (sync) {
     begin_round(Kind::kBackward);
+  }
+  for (const auto& other : roster_.reducers) {
+    if (other->pass() != Reducer::Pass::kNone) {
+      enter_companion(*other);
+    }
+  }
+}
+
+// A rank whose experts get no token must still send their buckets.
+void Sequencer::enter_companion(const Reducer& reducer) {
+  reducer.companion.deliver([](Sequencer& sequencer, Reducer& companion) {
+    const Entry entry(sequencer);
+    if (live(companion)) {
+      sequencer.enter_backward(companion);
+    }
+  });
+}
+
+// An abort reaches only those groups of experts that the aborting rank is in.
+void Sequencer::discard_with_companion(Reducer& reducer) {
+  const Entry entry(*this);
+  if (phase_ == Phase::kRound) {
+    to_discard_.push_back(&reducer);
+  } else {
+    reducer.zero();
+    reducer.restart_counts();
   }
 }
 
@@ -309,37 +321,6 @@ void Sequencer::after_accumulate(Reducer& reducer, size_t slot, bool had_gradien
 void Sequencer::resume() {
   const Entry entry(*this);
   watch_.observe(*this);
-}
-
-// Starts everything, for all groups, before it waits for anything.
-void Sequencer::task_ended(std::vector<std::shared_ptr<Sequencer>> sequencers) {
-  std::sort(sequencers.begin(), sequencers.end(), [](const auto& a, const auto& b) {
-    return a->number_ < b->number_;
-  });
-  // An error in one group must not leave the ranks of another waiting.
-  std::exception_ptr error;
-  const auto attempt = [&error](Sequencer& sequencer, auto step) {
-    try {
-      const Entry entry(sequencer);
-      step();
-    } catch (...) {
-      error = error ? error : std::current_exception();
-    }
-  };
-  std::vector<Sequencer*> closing;
-  for (const auto& sequencer : sequencers) {
-    attempt(*sequencer, [&] {
-      if (sequencer->start_ending_backward()) {
-        closing.push_back(sequencer.get());
-      }
-    });
-  }
-  for (Sequencer* sequencer : closing) {
-    attempt(*sequencer, [&] { sequencer->close(); });
-  }
-  if (error) {
-    std::rethrow_exception(error);
-  }
 }
 
 // Returns whether a round is now closing.
@@ -395,7 +376,18 @@ void Sequencer::start_closing() {
 Round::Outcome Sequencer::close() {
   Round::Outcome outcome;
   or_break([&] { outcome = round_->close(); });
+  for (const auto& reducer : roster_.reducers) {
+    if (std::count(to_discard_.begin(), to_discard_.end(), reducer.get()) > 0) {
+      reducer->zero();
+      reducer->restart_counts();
+    }
+  }
   become_idle();
+  for (const auto& reducer : outcome.discarded) {
+    reducer->companion.deliver([](Sequencer& sequencer, Reducer& companion) {
+      sequencer.discard_with_companion(companion);
+    });
+  }
   TORCH_CHECK(outcome.fault.empty(), outcome.fault);
   for (const auto& reducer : outcome.discarded) {
     if (live(*reducer)) {

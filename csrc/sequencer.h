@@ -1,6 +1,9 @@
 // Drives all wrappers of one process group and device, so that their collectives have one order.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,6 +16,8 @@ namespace gradbuf {
 // Every public method takes the lock and may then need the GIL, so callers must not hold the GIL.
 class Sequencer : public std::enable_shared_from_this<Sequencer> {
  public:
+  using Member = std::pair<std::shared_ptr<Sequencer>, std::shared_ptr<Reducer>>;
+
   Sequencer(Link link, at::Device device);
 
   // From Python.
@@ -26,11 +31,22 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   bool prepare_forward(Reducer& reducer);
   void mark_outputs(Reducer& reducer, const std::vector<at::Tensor>& outputs);
   void zero(Reducer& reducer);
-  void finish(Reducer& reducer);
-  void abort(Reducer& reducer);
+  // Raises unless the reducer is between passes, where Python may change its settings.
+  void check_idle(const Reducer& reducer, const std::string& call);
+  void drop_memory(Reducer& reducer);
+  // Reduces a tensor as a bucket would be. Collective.
+  void rehearse(const at::Tensor& flat, at::ScalarType wire, bool sharded);
+  // Returns whether any rank has joined.
+  static bool finish(const std::vector<Member>& members);
+  static void abort(const std::vector<Member>& members);
   void serve_as_joined();
   void leave_join(Reducer& reducer, bool served);
   SyncRecord record(const Reducer& reducer);
+
+  // For optimizers, right after a finish() that all ranks were in. Both work in place.
+  Transfer sum(const at::Tensor& tensor);
+  Transfer gather_shards(const at::Tensor& flat);
+  void wait(const Transfer& transfer);
 
   // From autograd.
   void reached_output(Reducer& reducer);
@@ -48,12 +64,16 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
     kBroken, // a round could not be completed, so collectives no longer match
   };
   class Entry;
+  class Together;
 
   void check_usable(const Reducer& reducer) const;
   void require_idle(const Reducer& reducer, const char* call);
   void recover();
   void enter_backward(Reducer& reducer);
+  void enter_companion(const Reducer& reducer);
+  void discard_with_companion(Reducer& reducer);
   void begin_round(Kind kind);
+  void take_up_round(Kind kind);
   bool start_ending_backward();
   void start_closing();
   Round::Outcome close();
@@ -74,8 +94,35 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   BackwardWatch watch_;
   Phase phase_ = Phase::kIdle;
   std::optional<Round> round_;
+  // Reducers whose companion has dropped its gradients while our round was still open.
+  std::vector<Reducer*> to_discard_;
   int32_t clock_ = 0;
   std::string broken_by_;
 };
+
+class Sequencer::Entry {
+ public:
+  explicit Entry(Sequencer& sequencer) : sequencer_(sequencer), lock_(sequencer.mutex_) {
+    ++sequencer_.depth_;
+  }
+  ~Entry() {
+    --sequencer_.depth_;
+  }
+
+ private:
+  Sequencer& sequencer_;
+  std::lock_guard<std::recursive_mutex> lock_;
+  // Hooks run with grad mode on under create_graph=True, and callbacks on any device's thread.
+  at::NoGradGuard no_grad_;
+  c10::DeviceGuard device_{sequencer_.device_};
+};
+
+inline bool live(const Reducer& reducer) {
+  return reducer.life() == Reducer::Life::kLive;
+}
+
+inline bool inside_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
 
 } // namespace gradbuf

@@ -57,12 +57,29 @@ at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
   return main_grad_;
 }
 
+void Slot::drop_memory() {
+  view_.reset();
+  main_grad_.reset();
+  stand_in_.reset();
+}
+
+void Slot::shard(at::Tensor stand_in, int64_t begin, int64_t end) {
+  stand_in_ = std::move(stand_in);
+  owned_begin_ = begin;
+  owned_end_ = end;
+  fp32_grad_ = true;
+}
+
 void Slot::release() {
   *this = Slot(std::move(name_), at::Tensor(), direct_);
 }
 
 bool Slot::aliases_view(const at::Tensor& grad) const {
+  if (stands_in(grad)) {
+    return true;
+  }
   return grad.defined() && grad.has_storage() && grad.scalar_type() == at::kFloat &&
+      !grad.unsafeGetTensorImpl()->is_python_dispatch() &&
       grad.const_data_ptr() == view_.const_data_ptr() && same_layout(grad, view_);
 }
 
@@ -114,6 +131,7 @@ void Slot::forget() {
 void Slot::mark_zeroed() {
   forget();
   content_ = Content::kZero;
+  reduced_ = false;
   published_as_ = Form::kNothing;
   settled_version_ = placed() ? version_of(main_grad_) : 0;
 }
@@ -124,6 +142,9 @@ void Slot::follow_param(WriteQueue& queue) {
       "' is now ", param_.sizes(), " on ", param_.device(), " but its main_grad is ", view_.sizes(),
       " on ", view_.device(), ". Move or resize the model before wrapping it, or wrap it again.");
   if (param_.is_non_overlapping_and_dense() && !same_layout(param_, view_)) {
+    TORCH_CHECK(
+        !stand_in_.defined(), "gradbuf: the memory format of '", name_,
+        "' changed after it was sharded. Convert the model before building the optimizer.");
     queue.flush();
     at::Tensor& grad = param_.mutable_grad();
     if (aliases_view(grad)) {
@@ -138,15 +159,16 @@ void Slot::follow_param(WriteQueue& queue) {
   }
 }
 
-void Slot::open(WriteQueue& queue, bool before_any_layer) {
+void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
   forget();
+  reduced_ = reduced_ && has_grad();
   use_ = has_grad() ? Use::kUsed : Use::kNone;
   follow_param(queue);
   const at::Tensor& grad = param_.grad();
   if (direct_) {
     const bool current = grad.defined() ? aliases_view(grad) : content_ == Content::kZero;
     TORCH_CHECK(
-        current || (before_any_layer && !written_since_settled()),
+        (current && resume_factor(shares) == 1) || (before_any_layer && !written_since_settled()),
         "gradbuf: a layer may already have added into the main_grad of '", name_,
         "', which was still to be zeroed or updated from .grad. Run the forward pass through the "
         "wrapper, or call zero_grad_buffer() before it.");
@@ -189,6 +211,36 @@ void Slot::read_grad(WriteQueue& queue) {
   const Op merge = edited_in_sight ? Op::kMergeZeros : Op::kMerge;
   queue.retain_for_current_stream(grad);
   write(conform(grad, view_), our_copy ? merge : Op::kOverwrite, 1, queue);
+}
+
+int64_t Slot::resume_factor(Shares shares) const {
+  if (!reduced_) {
+    return 1;
+  }
+  return stands_in(param_.grad()) ? shares.divisor : shares.divisor / shares.ranks;
+}
+
+// Turns the result of a sync into local sums that another sync would turn into it again. After a
+// plain all-reduce it is that already.
+void Slot::resume_sum(Shares shares, WriteQueue& queue) {
+  const int64_t factor = resume_factor(shares);
+  if (factor != 1 && stands_in(param_.grad())) {
+    const auto apply = [&](int64_t begin, int64_t end, Op op, int64_t by) {
+      if (begin < end) {
+        WriteQueue::Ticket disjoint = 0;
+        const at::Tensor part =
+            view_.as_strided({end - begin}, {1}, view_.storage_offset() + begin);
+        queue.push({part, {}, op, by}, disjoint);
+      }
+    };
+    apply(0, owned_begin_, Op::kOverwrite, 1);
+    apply(owned_begin_, owned_end_, Op::kMultiply, factor);
+    apply(owned_end_, view_.numel(), Op::kOverwrite, 1);
+  } else if (factor != 1) {
+    write({}, Op::kMultiply, factor, queue);
+  }
+  // Should this pass fail, the next reads a separate `.grad` again, which still shows the result.
+  reduced_ = reduced_ && !aliases_view(param_.grad());
 }
 
 // With `.grad` in place, AccumulateGrad would add into a bucket that may be in flight.
@@ -303,7 +355,10 @@ void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
   }
   content_ = Content::kSum;
   published_as_ = Form::kCopy;
-  if (graph_.defined()) {
+  if (stand_in_.defined()) {
+    grad = stand_in_;
+    published_as_ = Form::kAlias;
+  } else if (graph_.defined()) {
     // The value is the mean. The graph is this rank's share, which the next sync averages.
     const at::Tensor mean = at::empty_like(view_, dtype);
     cast_into(mean, queue);
@@ -324,8 +379,9 @@ void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
   published_ = grad.getIntrusivePtr();
 }
 
-void Slot::settle() {
+void Slot::settle(bool reduced) {
   forget();
+  reduced_ = reduced && published();
   settled_version_ = version_of(main_grad_);
   if (published()) {
     published_version_ = version_of(param_.grad());

@@ -13,6 +13,11 @@ namespace gradbuf {
 // What a rank knows of a parameter. The agreement takes the maximum over the ranks.
 enum class Use : int32_t { kNone, kTrainable, kUsed, kLate };
 
+// A sync sums over `ranks` and divides by `divisor`, which for experts is a multiple of that.
+struct Shares {
+  int64_t ranks = 1, divisor = 1;
+};
+
 // Note [.grad is the truth]
 // Between backward passes the user may do anything to `.grad`, and version counters do not see all
 // of it. So open() derives the slot's state from whatever `.grad` then holds, and publish() puts
@@ -43,10 +48,26 @@ class Slot {
     return param_.grad().defined();
   }
   Use use() const;
+  // Whether the slot holds the result of a sync, which resume_sum() has not yet taken back.
+  bool reduced() const {
+    return reduced_;
+  }
 
   // Returns `main_grad`. What the slot held in an earlier place moves with it.
   at::Tensor place(const at::Tensor& bucket, int64_t offset);
+  void drop_memory();
   void release();
+
+  // From now on `.grad` is the fp32 `main_grad`, whatever the parameter's dtype.
+  void use_fp32_grad() {
+    fp32_grad_ = true;
+  }
+  bool fp32_grad() const {
+    return fp32_grad_;
+  }
+  // From now on a sync leaves only the elements [begin, end) valid, in memory order, and `.grad` is
+  // `stand_in`, which refuses to be read.
+  void shard(at::Tensor stand_in, int64_t begin, int64_t end);
 
   // Between backward passes.
   bool published() const {
@@ -60,7 +81,8 @@ class Slot {
   void mark_zeroed();
 
   // During one.
-  void open(WriteQueue& queue, bool before_any_layer);
+  void open(WriteQueue& queue, bool before_any_layer, Shares shares);
+  void resume_sum(Shares shares, WriteQueue& queue);
   void hide_grad();
   at::Tensor unhide_grad(bool keep_as_cast);
   bool written_since_open() const;
@@ -73,7 +95,7 @@ class Slot {
   at::Tensor release_late();
   void add(const at::Tensor& values, WriteQueue& queue);
   void publish(bool used, at::ScalarType dtype, WriteQueue& queue);
-  void settle();
+  void settle(bool reduced);
 
  private:
   enum class Content {
@@ -85,6 +107,10 @@ class Slot {
   enum class Form { kNothing, kAlias, kCopy };
 
   bool aliases_view(const at::Tensor& grad) const;
+  bool stands_in(const at::Tensor& grad) const {
+    return grad.defined() && grad.is_same(stand_in_);
+  }
+  int64_t resume_factor(Shares shares) const;
   bool is_published(const at::Tensor& grad) const;
   void follow_param(WriteQueue& queue);
   void read_grad(WriteQueue& queue);
@@ -95,11 +121,15 @@ class Slot {
   std::string name_;
   at::Tensor param_;
   bool direct_;
+  bool fp32_grad_ = false;
+  at::Tensor stand_in_;
+  int64_t owned_begin_ = 0, owned_end_ = 0;
 
   // Two tensors over the same memory. Only the user's writes move `main_grad_`'s version.
   at::Tensor view_, main_grad_;
   Content content_ = Content::kZero;
   Use use_ = Use::kNone;
+  bool reduced_ = false;
   WriteQueue::Ticket ticket_ = 0;
   int64_t settled_version_ = 0, opened_version_ = 0;
 

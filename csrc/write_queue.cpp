@@ -12,13 +12,13 @@ namespace {
 // A queued gradient cannot be freed, so this bounds the memory that batching costs.
 constexpr size_t kMaxQueuedBytes = size_t{32} << 20;
 
+} // namespace
+
 void make_wait(const c10::Stream& waiter, const c10::Stream& awaited) {
   c10::Event reached(awaited.device_type());
   reached.record(awaited);
   reached.block(waiter);
 }
-
-} // namespace
 
 void WriteQueue::follow_current_stream() {
   if (device_.is_cpu()) {

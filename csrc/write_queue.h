@@ -10,6 +10,8 @@
 
 namespace gradbuf {
 
+void make_wait(const c10::Stream& waiter, const c10::Stream& awaited);
+
 class WriteQueue {
  public:
   // Remembers the batch that last wrote to one destination.

@@ -1,7 +1,19 @@
 """fp32 gradient buckets for data-parallel training. Only the names in `__all__` are public."""
 
+from gradbuf import optim
+from gradbuf._checkpoint import load_checkpoint, save_checkpoint
 from gradbuf._ddp import DistributedDataParallel
+from gradbuf._parallel import ParallelGroups, parallel_groups
 from gradbuf._report import BucketReport, Report
 
 __version__ = "0.1.0"
-__all__ = ["BucketReport", "DistributedDataParallel", "Report"]
+__all__ = [
+    "BucketReport",
+    "DistributedDataParallel",
+    "ParallelGroups",
+    "Report",
+    "load_checkpoint",
+    "optim",
+    "parallel_groups",
+    "save_checkpoint",
+]

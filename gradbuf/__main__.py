@@ -13,6 +13,7 @@ import torch
 
 import gradbuf
 from gradbuf import _backends, _build
+from gradbuf.optim import _kernels
 
 
 def _version(distribution: str) -> str:
@@ -30,8 +31,9 @@ def _build_extension() -> str:
 def _check_device(device: torch.device) -> str:
     backend = _backends.native(device)
     _backends.verify(backend, device)
+    _kernels.verify(_kernels.native(device), device)
     name = f" on {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
-    return f"{backend.name} kernel matches the reference{name}"
+    return f"{backend.name} kernels match the reference{name}"
 
 
 def _passes(subject: str, step: Callable[[], str]) -> bool:

@@ -10,6 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradbuf import _inventory
+from gradbuf._backends import DTYPES
+from gradbuf._parallel import ParallelGroups
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -17,8 +21,17 @@ _Device = int | str | torch.device
 
 
 def resolve_group(
-    group: dist.ProcessGroup | None, mesh: DeviceMesh | None
+    group: dist.ProcessGroup | None, mesh: DeviceMesh | None, groups: ParallelGroups | None
 ) -> dist.ProcessGroup | None:
+    if groups is not None:
+        if not isinstance(groups, ParallelGroups):
+            raise TypeError(
+                "gradbuf: parallel_groups takes the result of gradbuf.parallel_groups(), not "
+                f"{groups!r}."
+            )
+        if mesh is not None or group not in (None, groups.data):
+            raise ValueError("gradbuf: parallel_groups replaces process_group and device_mesh.")
+        return groups.data
     if mesh is not None:
         if group is not None:
             raise ValueError("gradbuf: pass process_group or device_mesh, not both.")
@@ -62,6 +75,40 @@ def check_supported(module: object, mixed_precision: object, lazy_bucket_allocat
             "gradbuf: lazy_bucket_allocation is not supported, because main_grad always exists. "
             "Leave it out."
         )
+
+
+def check_wire_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in DTYPES:
+        raise ValueError(
+            f"gradbuf: wire_dtype must be torch.float32, bfloat16 or float16, not {dtype!r}."
+        )
+    return dtype
+
+
+def resolve_experts(
+    module: nn.Module,
+    selection: _inventory.Selection,
+    ignored: set[str],
+    groups: ParallelGroups | None,
+    data: dist.ProcessGroup | None,
+) -> set[str]:
+    """Returns the names of the tensors that need a group of their own."""
+    names = _inventory.expert_names(module, selection) - ignored
+    if not names or data is None or data.size() == 1:
+        return set()
+    if groups is None:
+        raise ValueError(
+            f"gradbuf: '{min(names)}' is an expert parameter, so the wrapper must know which ranks "
+            "hold the same experts. Pass parallel_groups=gradbuf.parallel_groups(expert=...)."
+        )
+    if groups.expert.size() == 1:
+        return set()
+    if all(name in names | ignored for name, _ in module.named_parameters()):
+        raise ValueError(
+            "gradbuf: every parameter is an expert's. Wrap the model with its router, or wrap the "
+            "experts alone with process_group=groups.expert_data and no expert marks."
+        )
+    return names
 
 
 def _index(device: _Device, model: torch.device, argument: str) -> int:

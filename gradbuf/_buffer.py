@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from gradbuf import _C, _layout
 from gradbuf._inventory import Entry
+from gradbuf._slices import Slice
+from gradbuf._stand_in import ShardedGrad
 
 _ATTRIBUTES = ("main_grad", "__getstate__")
 
@@ -24,18 +26,22 @@ class GradBuffer:
     def __init__(
         self,
         entries: Sequence[Entry],
-        device: torch.device,
+        reducer: _C.Reducer,
         caps: _layout.BucketCaps,
+        rank: int,
         world: int,
-        fp32_grads: bool,
     ) -> None:
         self._entries = entries
-        self._device = device
+        self.reducer = reducer
         self._caps = caps
+        self._rank = rank
         self._world = world
-        self._fp32_grads = fp32_grads
         self.segments: list[torch.Tensor] = []
         self.buckets: list[_layout.BucketLayout] = []
+        # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat slice of it.
+        self.owned: dict[int, torch.Tensor] = {}
+        self.slices: dict[int, Slice] = {}
+        self._plans: list[list[_layout.BucketLayout]] = []
         self._grad_dtypes: dict[int, torch.dtype | None] = {}
 
     @property
@@ -43,37 +49,86 @@ class GradBuffer:
         return [self._entries[slot] for bucket in self.buckets for slot in bucket.slots]
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        if isinstance(tensor, ShardedGrad):
+            return True
         return tensor.layout == torch.strided and any(
             0 <= tensor.data_ptr() - segment.data_ptr() < segment.nbytes
             for segment in self.segments
         )
 
-    def place(self, slots: Sequence[int], reducer: _C.Reducer) -> None:
+    def place(self, slots: Sequence[int]) -> None:
         numels = {slot: self._entries[slot].param.numel() for slot in slots}
-        buckets = _layout.plan(numels, self._caps, self._world)
-        total = sum(bucket.numel for bucket in buckets)
-        segment = torch.zeros(total, dtype=torch.float32, device=self._device)
+        plan = _layout.plan(numels, self._caps, self._world)
+        segment = self._allocate(plan)
+        self._plans.append(plan)
         self.segments.append(segment)
-        for bucket in buckets:
+        for bucket in plan:
             flat = segment.narrow(0, bucket.start, bucket.numel)
-            main_grads = reducer.add_bucket(flat, bucket.slots, bucket.offsets)
+            main_grads = self.reducer.add_bucket(flat, bucket.slots, bucket.offsets)
             self.buckets.append(bucket)
-            for slot, main_grad in zip(bucket.slots, main_grads, strict=True):
-                self._equip(slot, main_grad)
+            self._equip(bucket, main_grads)
 
-    def _equip(self, slot: int, main_grad: torch.Tensor) -> None:
-        param = self._entries[slot].param
-        attributes = vars(param)
-        attributes["main_grad"] = main_grad
-        # Pickling a parameter stores its attributes, and with main_grad the whole buffer.
-        attributes["__getstate__"] = functools.partial(_state_without_buffer, attributes)
-        if self._fp32_grads and param.grad_dtype != torch.float32:
-            # None admits an fp32 `.grad`. float32 would too, but would make autograd cast.
-            self._grad_dtypes[slot] = param.grad_dtype
-            param.grad_dtype = None
+    def _allocate(self, plan: Sequence[_layout.BucketLayout]) -> torch.Tensor:
+        numel = sum(bucket.numel for bucket in plan)
+        device = self._entries[0].param.device
+        # Generation often runs in inference mode, whose tensors could not be written later.
+        with torch.inference_mode(False):
+            return torch.zeros(numel, dtype=torch.float32, device=device)
+
+    def _equip(self, bucket: _layout.BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
+        for slot, main_grad in zip(bucket.slots, main_grads, strict=True):
+            attributes = vars(self._entries[slot].param)
+            attributes["main_grad"] = self.owned[slot] = main_grad
+            # Pickling a parameter stores its attributes, and with main_grad the whole buffer.
+            attributes["__getstate__"] = functools.partial(_state_without_buffer, attributes)
+        if self.reducer.sharded:
+            self._shard(bucket)
+
+    def use_fp32_grads(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            param = self._entries[slot].param
+            self.reducer.use_fp32_grad(slot)
+            if param.grad_dtype != torch.float32 and slot not in self._grad_dtypes:
+                # None admits an fp32 `.grad`. float32 would too, but would make autograd cast.
+                self._grad_dtypes[slot] = param.grad_dtype
+                param.grad_dtype = None
+
+    def shard(self) -> None:
+        self.reducer.sharded = True
+        for bucket in self.buckets:
+            self._shard(bucket)
+
+    def _shard(self, bucket: _layout.BucketLayout) -> None:
+        self.use_fp32_grads(bucket.slots)
+        start, stop = bucket.shard(self._rank, self._world)
+        for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
+            # Zeroing `.grad` must not look like a write into `main_grad`, hence `.data`.
+            whole = self.owned[slot].data
+            part = self.slices[slot] = Slice.of(whole, start - offset, stop - offset)
+            self.owned[slot] = part.cut(whole)
+            stand_in = ShardedGrad(self._entries[slot].name, whole)
+            self.reducer.shard(slot, stand_in, part.start, part.stop)
+
+    def drop_memory(self) -> None:
+        """The reducer must have dropped its own references."""
+        for entry in self.placed:
+            vars(entry.param).pop("main_grad", None)
+        self.segments = []
+        self.owned = {}
+
+    def restore_memory(self) -> None:
+        if self.segments:
+            return
+        self.segments = [self._allocate(plan) for plan in self._plans]
+        pairs = zip(self._plans, self.segments, strict=True)
+        homes = ((bucket, segment) for plan, segment in pairs for bucket in plan)
+        with torch.inference_mode(False):
+            for index, (bucket, segment) in enumerate(homes):
+                flat = segment.narrow(0, bucket.start, bucket.numel)
+                self._equip(bucket, self.reducer.refill_bucket(index, flat, bucket.offsets))
 
     def release(self) -> None:
-        """Leaves the parameters as plain autograd expects them, with their gradients."""
+        """Leaves the parameters as plain autograd expects them, with their whole gradients."""
         for slot in (slot for bucket in self.buckets for slot in bucket.slots):
             param = self._entries[slot].param
             for attribute in _ATTRIBUTES:
@@ -81,7 +136,8 @@ class GradBuffer:
             grad, param.grad = param.grad, None
             if slot in self._grad_dtypes:
                 param.grad_dtype = self._grad_dtypes[slot]
-            if grad is not None and grad.shape == param.shape:
+            if grad is not None and grad.shape == param.shape and not isinstance(grad, ShardedGrad):
                 param.grad = grad.to(param.grad_dtype or grad.dtype, copy=self.holds(grad))
         self.segments = []
         self.buckets = []
+        self.owned = {}

@@ -24,7 +24,7 @@ import torch
 
 _PACKAGE = Path(__file__).resolve().parent
 _SOURCES = _PACKAGE / "csrc"
-_UNITS = ("unity.cpp", "python.cpp", "cpu_kernel.cpp")
+_UNITS = ("unity.cpp", "python.cpp", "cpu_kernel.cpp", "cpu_step.cpp")
 _MODULE_NAME = "gradbuf_C"
 _LIBRARY = f"{_MODULE_NAME}.so"
 PREBUILT_FOLDER = "_prebuilt"

@@ -143,6 +143,8 @@ class Channel:
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.device = device
         self.rank, self.world = (0, 1) if group is None else (group.rank(), group.size())
+        self.members = [0] if group is None else dist.get_process_group_ranks(group)
+        self.parent = (lambda: None) if group is None else weakref.ref(group)
         self.buckets: dist.ProcessGroup | None = None
         self._owned: list[dist.ProcessGroup] = []
         if group is None:
@@ -158,7 +160,7 @@ class Channel:
         monitor = StallMonitor(
             dist.PrefixStore("waiting", meeting.store),
             self.rank,
-            dist.get_process_group_ranks(group),
+            self.members,
             _timeout(group),
         )
         self.sequencer = _C.Sequencer(device, self.buckets, agreements, agreement_device, monitor)
@@ -179,10 +181,13 @@ class Channel:
         for channel in _channels.get(group, {}).values():
             channel.sequencer.abort_failed_round()
 
-    def warm_up(self, zeros: torch.Tensor, bucket_numels: Sequence[int]) -> None:
+    def warm_up(self, bucket_numels: Sequence[int], wire: torch.dtype, sharded: bool) -> None:
+        """Sends what backward will, for the reason that _connect() gives."""
         if self.buckets is not None and self.buckets.name() == "nccl":
             for numel in sorted(set(bucket_numels) - {0}):
-                _connect(self.buckets, zeros[:numel])
+                self.sequencer.rehearse(
+                    torch.zeros(numel, device=self.device, dtype=torch.float32), wire, sharded
+                )
 
     def broadcast(self, tensors: Sequence[torch.Tensor], root: int) -> None:
         """Leaves version counters alone: a graph may have saved a tensor that is not changing."""

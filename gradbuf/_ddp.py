@@ -15,11 +15,24 @@ from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
 
-from gradbuf import _arguments, _channel, _comm_hook, _engine, _inventory, _join, _outputs, _report
+from gradbuf import (
+    _arguments,
+    _channel,
+    _comm_hook,
+    _engine,
+    _inventory,
+    _join,
+    _outputs,
+    _parallel,
+    _report,
+)
 from gradbuf._layout import BucketCaps
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+
+_frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -41,6 +54,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         ignored_params: parameters and buffers, or their names, that gradbuf leaves alone.
         direct_grad_params: parameters, or their names, whose layers add into `main_grad`
             themselves.
+        wire_dtype: torch.bfloat16 or torch.float16 sends half the bytes. Sums stay in fp32.
+        parallel_groups: the result of gradbuf.parallel_groups(), in place of `process_group`.
+        expert_params: parameters, or their names, that differ across `parallel_groups.expert`.
     """
 
     process_group: dist.ProcessGroup | None  # type: ignore[assignment]
@@ -72,13 +88,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         fp32_grads: bool = False,
         ignored_params: _inventory.Selection = (),
         direct_grad_params: _inventory.Selection = (),
+        wire_dtype: torch.dtype = torch.float32,
+        parallel_groups: _parallel.ParallelGroups | None = None,
+        expert_params: _inventory.Selection = (),
     ) -> None:
         # torch's own constructor would build its reducer.
         nn.Module.__init__(self)
         Joinable.__init__(self)
         self._engine: _engine.Engine | None = None
         self._require_sync = True
-        self.process_group = _arguments.resolve_group(process_group, device_mesh)
+        self.process_group = _arguments.resolve_group(process_group, device_mesh, parallel_groups)
+        self._expert_group = None if parallel_groups is None else parallel_groups.expert_data
 
         def prepare() -> tuple[_inventory.Inventory, _engine.Settings]:
             _arguments.check_supported(module, mixed_precision, lazy_bucket_allocation)
@@ -90,6 +110,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self._direct_names = _inventory.names_of(
                 module, direct_grad_params, "direct_grad_params"
             )
+            place = _parallel.place_in(parallel_groups, self.process_group)
+            self._expert_names = _arguments.resolve_experts(
+                module,
+                expert_params,
+                self.parameters_to_ignore,
+                parallel_groups,
+                self.process_group,
+            )
             legacy = broadcast_buffers is None or bool(broadcast_buffers)
             self._settings = _engine.Settings(
                 caps=BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list),
@@ -97,6 +125,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 init_sync=bool(init_sync),
                 init_sync_buffers=legacy or forward_sync_buffers is not None,
                 sync_buffers=legacy if forward_sync_buffers is None else bool(forward_sync_buffers),
+                wire_dtype=_arguments.check_wire_dtype(wire_dtype),
+                place=place,
+                has_experts=bool(self._expert_names),
             )
             inventory = self._take_inventory()
             self.device_ids, self.output_device = _arguments.resolve_devices(
@@ -104,7 +135,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             )
             return inventory, self._settings
 
-        self._adopt(_engine.create(prepare, self.process_group))
+        self._start(prepare)
 
         # Hosts and torch's compiler read these. Only the last two have an effect.
         self.dim = dim
@@ -117,16 +148,23 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
         self.bucket_bytes_cap = max(4 * max(self._settings.caps.sizes), 2**20)
 
-    def _take_inventory(self) -> _inventory.Inventory:
-        return _inventory.Inventory(self.module, self.parameters_to_ignore, self._direct_names)
+    def _take_inventory(self, experts: bool = False) -> _inventory.Inventory:
+        others = self._expert_names
+        if experts:
+            others = _inventory.all_names(self.module) - others
+        left_out = self.parameters_to_ignore | others
+        return _inventory.Inventory(self.module, left_out, self._direct_names)
 
-    def _adopt(self, engine: _engine.Engine) -> None:
+    def _start(self, prepare: Callable[[], tuple[_inventory.Inventory, _engine.Settings]]) -> None:
+        engine = _engine.create(prepare, self.process_group)
+        # At exit the memory goes anyway, and closing would copy every gradient.
+        weakref.finalize(self, _engine.close_family, engine).atexit = False
+        if self._expert_names:
+            _engine.add_experts(engine, lambda: self._take_inventory(True), self._expert_group)
         self._engine = engine
         self.device = engine.inventory.device
         self.device_type = self.device.type
-        engine.reducer.require_sync = self._require_sync
-        # At exit the memory goes anyway, and closing would copy every gradient.
-        weakref.finalize(self, engine.close).atexit = False
+        self.require_backward_grad_sync = self._require_sync
 
     def _running_engine(self) -> _engine.Engine:
         """A copy of a wrapper gets its engine here, when it is first trained."""
@@ -136,25 +174,31 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                     "gradbuf: this wrapper was unpickled without its process group. Wrap its "
                     ".module again."
                 )
-            self.process_group = _arguments.resolve_group(self.process_group, None)
+            self.process_group = _arguments.resolve_group(self.process_group, None, None)
             settings = dataclasses.replace(self._settings, init_sync=False)
-            self._adopt(
-                _engine.create(lambda: (self._take_inventory(), settings), self.process_group)
-            )
+            self._start(lambda: (self._take_inventory(), settings))
         assert self._engine is not None
         return self._engine
+
+    def _engines(self) -> list[_engine.Engine]:
+        engine = self._running_engine()
+        # A closed engine has no family, and its sequencer explains what happened.
+        return engine.family or [engine]
 
     # The compiler skips this frame and compiles the module that it calls.
     @torch._disable_dynamo(recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs, kwargs, trains = self._before_forward(inputs, kwargs)
+        inputs, kwargs, trains = self._before_forward(inputs, kwargs, _frame_compiler() is not None)
         # This tells the compiler to cut its graph at bucket boundaries, which keeps the overlap.
         with self._inside_ddp_forward():
             output = self.module(*inputs, **kwargs)
         return self._after_forward(output) if trains else output
 
     @torch._disable_dynamo
-    def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, bool]:
+    def _before_forward(self, inputs: Any, kwargs: Any, compiled: bool) -> tuple[Any, Any, bool]:
+        for member in self._engine.family if compiled and self._engine else ():
+            if member.weights is not None:
+                member.weights.await_gathers()
         if self.device_ids and (inputs or kwargs):
             target = torch.device(self.device_type, self.device_ids[0])
             moved = _to_kwargs(inputs, kwargs, target, self.use_side_stream_for_tensor_copies)
@@ -168,20 +212,33 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         engine.inventory.check_no_new_parameters(self.module)
         if _join.throws_early(self):
             Join.notify_join_context(self)
-        return inputs, kwargs, engine.channel.sequencer.prepare_forward(engine.reducer)
+        trainable = [e.channel.sequencer.prepare_forward(e.reducer) for e in self._engines()]
+        return inputs, kwargs, any(trainable)
 
     @torch._disable_dynamo
     def _after_forward(self, output: Any) -> Any:
-        engine = self._running_engine()
         output, tensors = _outputs.entry_points(output, self.module.training)
-        engine.channel.sequencer.mark_outputs(engine.reducer, tensors)
+        for engine in self._engines():
+            engine.channel.sequencer.mark_outputs(engine.reducer, tensors)
         return output
 
     def zero_grad_buffer(self) -> None:
         """Zeroes every `main_grad` now and sets every `.grad` to None."""
-        engine = self._running_engine()
-        engine.end_aborted_step()
-        engine.channel.sequencer.zero(engine.reducer)
+        for engine in self._engines():
+            engine.end_aborted_step()
+            engine.channel.sequencer.zero(engine.reducer)
+
+    def release_grad_buffer(self) -> None:
+        """Frees the buffer and every gradient. Refused while some are still to be used."""
+        for engine in self._engines():
+            engine.check_no_gradients_in_use()
+        for engine in self._engines():
+            engine.drop_memory()
+
+    def restore_grad_buffer(self) -> None:
+        """Allocates a released buffer again. Training does this by itself when it needs one."""
+        for engine in self._engines():
+            engine.restore_memory()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -190,12 +247,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def finish_grad_sync(self) -> None:
         """Reduces whatever is not reduced yet. All ranks call it, with or without a backward."""
-        self._running_engine().finish()
+        engine = self._running_engine()
+        skip, engine.abort.finish_owed = engine.aborted and engine.abort.finish_owed, False
+        if not skip:
+            _engine.finish(self._engines())
+            engine.abort.finish_owed = False
 
     def abort_step(self) -> None:
         """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""
-        engine = self._running_engine()
-        engine.channel.sequencer.abort(engine.reducer)
+        _engine.abort(self._engines())
 
     @property
     def step_aborted(self) -> bool:
@@ -206,13 +266,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Describes the last sync on this rank. On a GPU, waits for it to finish."""
         if self._engine is None:
             raise RuntimeError("gradbuf: this copy of a wrapper has not been trained yet.")
-        return _report.report(self._engine)
+        return _report.report(self._engines())
 
     def register_comm_hook(self, state: object, hook: _comm_hook.Hook) -> None:
         """Has `hook` reduce each bucket, as in torch. All ranks call it, once."""
         engine = self._running_engine()
         if not callable(hook):
             raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
+        if self._settings.wire_dtype != torch.float32:
+            raise ValueError("gradbuf: a comm hook decides what is sent, so leave out wire_dtype.")
         if engine.comm_hook is not None:
             raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
         if self.process_group is not None:
@@ -231,6 +293,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         throw_on_early_termination: bool = False,
     ) -> contextlib.AbstractContextManager[Any]:
         """A context in which the ranks may run different numbers of steps."""
+        _join.check_can_join(self._running_engine())
         if self._running_engine().channel.buckets is None:
             return contextlib.nullcontext()
         return Join(
@@ -251,8 +314,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
         self._require_sync = bool(value)
-        if self._engine is not None:
-            self._engine.reducer.require_sync = bool(value)
+        for engine in self._engine.family if self._engine else ():
+            engine.reducer.require_sync = bool(value)
 
     @property
     def forward_sync_buffers(self) -> bool:
@@ -261,8 +324,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @forward_sync_buffers.setter
     def forward_sync_buffers(self, value: bool) -> None:
         self._settings = dataclasses.replace(self._settings, sync_buffers=bool(value))
-        if self._engine is not None:
-            self._engine.sync_buffers(bool(value))
+        for engine in self._engine.family if self._engine else ():
+            engine.sync_buffers(bool(value))
 
     broadcast_buffers = forward_sync_buffers
 
@@ -308,10 +371,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             return getattr(module, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__ | {"_engine": None, "process_group": None}
+        state = self.__dict__ | {"_engine": None, "process_group": None, "_expert_group": None}
         state.pop("_compiled_call_impl", None)
         if self.process_group is not None:
-            state["_on_subgroup"] = self.process_group is not dist.group.WORLD
+            state["_on_subgroup"] = self.process_group is not dist.group.WORLD or bool(
+                self._expert_names
+            )
         state.setdefault("_on_subgroup", False)
         return state
 
@@ -322,5 +387,5 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin.process_group = self.process_group
+        twin.process_group, twin._expert_group = self.process_group, self._expert_group
         return twin

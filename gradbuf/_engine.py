@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import gc
 import os
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,10 +21,50 @@ from gradbuf import _C, _backends, _build, _channel, _comm_hook
 from gradbuf._buffer import GradBuffer
 from gradbuf._inventory import Entry, Inventory, check_trainable
 from gradbuf._layout import BucketCaps
+from gradbuf._parallel import Place
 from gradbuf._stall import name_ranks
+from gradbuf._stand_in import ShardedGrad
+from gradbuf._weights import WeightBuffer
 
 # By the id of each parameter that has a main_grad.
 _owners: dict[int, Engine] = {}
+_engines: list[Engine] = []
+_changes = 0
+
+
+def changes() -> int:
+    """Rises whenever owner_of() may have another answer, or a parameter gets a main_grad."""
+    return _changes
+
+
+def _note_change() -> None:
+    global _changes
+    _changes += 1
+
+
+def owner_of(param: torch.Tensor) -> Engine | None:
+    """For a parameter that has always been frozen, the newest wrapper that has it."""
+    holders = (engine for engine in reversed(_engines) if id(param) in engine.slots)
+    return _owners.get(id(param)) or next(holders, None)
+
+
+def finish(engines: Sequence[Engine]) -> bool:
+    """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined."""
+    return _C.Sequencer.finish([(engine.channel.sequencer, engine.reducer) for engine in engines])
+
+
+def abort(engines: Sequence[Engine]) -> None:
+    _C.Sequencer.abort([(engine.channel.sequencer, engine.reducer) for engine in engines])
+
+
+@dataclass
+class LastAbort:
+    count: int = 0
+    passes: int | None = None
+    """The reducer's count of passes then."""
+    step_over: bool = True
+    finish_owed: bool = False
+    """Ranks cannot know whether the aborting one will call finish_grad_sync(), so all skip it."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +76,19 @@ class Settings:
     init_sync: bool
     init_sync_buffers: bool
     sync_buffers: bool
+    wire_dtype: torch.dtype
+    place: Place
+    has_experts: bool
+    experts: bool = False
+    """Whether these parameters are the experts, which a group within the data group reduces."""
 
     def describe(self) -> list[str]:
         caps = ", ".join(f"{numel * 4 / 2**20:.9g}" for numel in self.caps.sizes)
         return [
             f"bucket_cap_mb={caps}" if self.caps.taper else f"bucket_cap_mb_list=[{caps}]",
             f"fp32_grads={self.fp32_grads}",
+            f"wire_dtype={self.wire_dtype}",
+            f"{'some' if self.has_experts else 'no'} expert parameters",
             f"init_sync={self.init_sync}",
             f"broadcast_buffers={self.init_sync_buffers}",
             f"forward_sync_buffers={self.sync_buffers}",
@@ -49,10 +99,13 @@ class Settings:
 def _watch_optimizers() -> None:
     @torch._disable_dynamo
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # gradbuf's own optimizers count after they have finished the sync.
+        if hasattr(optimizer, "_binding"):
+            return
         params = (param for group in optimizer.param_groups for param in group["params"])
         for engine in filter(None, set(map(_owners.get, map(id, params)))):
             engine.reducer.count_update()
-            engine.end_aborted_step()
+            engine.family[0].end_aborted_step()
 
     register_optimizer_step_pre_hook(before_step)
 
@@ -110,8 +163,35 @@ def create(
             raise RuntimeError(f"gradbuf: the ranks wrap different models: {difference}.")
     channel = _channel.Channel.of(group, inventory.device)
     for engine in superseded:
-        engine.close()
+        close_family(engine)
     return Engine(inventory, settings, channel)
+
+
+def add_experts(
+    dense: Engine, take_inventory: Callable[[], Inventory], group: dist.ProcessGroup | None
+) -> None:
+    """Collective. Gives a wrapper's experts an engine of their own, which moves with `dense`."""
+    settings = dataclasses.replace(dense.settings, experts=True)
+    parent = dense.channel.parent()
+    assert parent is not None
+    meeting = _channel.meet(parent)
+    try:
+        experts = create(lambda: (take_inventory(), settings), group)
+    except Exception as error:
+        meeting.first_problem(f"rank {dist.get_rank()} cannot wrap its experts: {error}")
+        dense.close()
+        raise
+    dense.family = experts.family = [dense, experts]
+    if problem := meeting.first_problem(None):
+        close_family(dense)
+        raise RuntimeError(f"gradbuf: {problem}")
+    dense.reducer.accompany(experts.reducer)
+    experts.reducer.accompany(dense.reducer)
+
+
+def close_family(engine: Engine) -> None:
+    for member in list(engine.family):
+        member.close()
 
 
 class Engine:
@@ -122,28 +202,34 @@ class Engine:
         self.backend = _backends.select(inventory.device)
         self.comm_hook: _comm_hook.CommHook | None = None
         self.on_round: Callable[[], None] = lambda: None
+        self.abort = LastAbort()
+        # This engine and, if its wrapper has experts, the wrapper's other one.
+        self.family = [self]
+        # gradbuf's optimizers that step this engine's weights, in the order they were built.
+        self.optimizers: list[weakref.ref[Any]] = []
+        self.weights: WeightBuffer | None = None
         self._pid = os.getpid()
-        # The reducer's count of passes at an abort, until the step is seen to be over.
-        self._aborted_at: int | None = None
-        self._skip_finish = False
         _watch_optimizers()
 
         entries = inventory.entries
-        self.buffer = GradBuffer(
-            entries, inventory.device, settings.caps, channel.world, settings.fp32_grads
-        )
+        self.slots = {id(entry.param): slot for slot, entry in enumerate(entries)}
+        # Experts see the tokens of all data-parallel ranks.
+        self.data_size = channel.world * (settings.place.expert[1] if settings.experts else 1)
         self.reducer = _C.Reducer(
             [(entry.name, entry.param, entry.direct) for entry in entries],
-            settings.fp32_grads,
+            self.data_size,
+            settings.wire_dtype,
             inventory.device,
             self.backend.kernel,
             self,
         )
+        self.buffer = GradBuffer(entries, self.reducer, settings.caps, channel.rank, channel.world)
         self.sync_buffers(settings.sync_buffers)
+        _engines.append(self)
         try:
             self.place([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
             channel.sequencer.add(self.reducer)
-            channel.warm_up(self.buffer.segments[0], [b.numel for b in self.buffer.buckets])
+            self._warm_up()
             if settings.init_sync:
                 self.broadcast_state(0, settings.init_sync_buffers)
         except BaseException:
@@ -152,12 +238,50 @@ class Engine:
 
     def close(self) -> None:
         """Removes the hooks and frees the buffer. Not collective."""
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self not in _engines:
             return
+        _engines.remove(self)
+        _note_change()
         self.channel.sequencer.retire(self.reducer)
         for entry in self.buffer.placed:
             _owners.pop(id(entry.param), None)
-        self.buffer.release()
+        weights, self.weights, self.family = self.weights, None, []
+        try:
+            if weights is not None:
+                weights.await_gathers()
+        finally:
+            self.buffer.release()
+
+    def _warm_up(self) -> None:
+        numels = [bucket.numel for bucket in self.buffer.buckets]
+        self.channel.warm_up(numels, self.settings.wire_dtype, self.reducer.sharded)
+
+    def shard(self) -> None:
+        """Collective. From now on buckets are reduce-scattered, and weights lie in flat tensors."""
+        if self.weights is None:
+            self.restore_memory()
+            self.buffer.shard()
+            self.weights = WeightBuffer(self.inventory, self.buffer, self.channel)
+            _note_change()
+            self._warm_up()
+            self.weights.adopt()
+
+    def check_no_gradients_in_use(self) -> None:
+        self.channel.sequencer.check_idle(self.reducer, "release_grad_buffer()")
+        if self.reducer.stepped_since_last_pass:
+            return
+        for entry in self.inventory.entries:
+            grad = entry.param.grad
+            values = vars(entry.param)["main_grad"] if isinstance(grad, ShardedGrad) else grad
+            if values is not None and values.to_dense().any():
+                raise RuntimeError(
+                    f"gradbuf: release_grad_buffer() would lose the gradient of '{entry.name}', "
+                    "which no optimizer has used. Step or zero the gradients first."
+                )
+
+    def drop_memory(self) -> None:
+        self.channel.sequencer.drop_memory(self.reducer)
+        self.buffer.drop_memory()
 
     def sync_buffers(self, enabled: bool) -> None:
         self.reducer.has_buffers = (
@@ -169,17 +293,15 @@ class Engine:
         self.channel.broadcast([*self.inventory.params.values(), *buffers], root)
 
     @property
-    def aborted(self) -> bool:
-        return self._aborted_at == self.reducer.passes
+    def joining(self) -> bool:
+        return self.reducer.joining != _C.Joining.NO
 
-    def finish(self) -> None:
-        # After an abort, ranks cannot know whether the aborting one will come to this call too.
-        if not (self.aborted and self._skip_finish):
-            self.channel.sequencer.finish(self.reducer)
-        self._skip_finish = False
+    @property
+    def aborted(self) -> bool:
+        return not self.abort.step_over and self.abort.passes == self.reducer.passes
 
     def end_aborted_step(self) -> None:
-        self._aborted_at = None
+        self.abort.step_over = True
 
     # The rest is called by the reducer; csrc/host.h describes each.
 
@@ -189,8 +311,14 @@ class Engine:
             check_trainable(entry)
             if id(entry.param) in _owners:
                 raise _shared_error(entry)
-        self.buffer.place(slots, self.reducer)
+        self.buffer.place(slots)
+        if self.settings.fp32_grads:
+            self.buffer.use_fp32_grads(slots)
         _owners.update((id(entry.param), self) for entry in entries)
+        _note_change()
+
+    def restore_memory(self) -> None:
+        self.buffer.restore_memory()
 
     def returned_dummy(self, slot: int) -> bool:
         attributes = vars(self.inventory.entries[slot].param)
@@ -219,8 +347,9 @@ class Engine:
         self.on_round()
 
     def step_aborted(self, ranks: Sequence[int]) -> None:
-        self._aborted_at = self.reducer.passes
-        self._skip_finish = True
+        if self is not self.family[0]:
+            return
+        self.abort = LastAbort(self.abort.count + 1, self.reducer.passes, False, True)
         warnings.warn(
             f"gradbuf: {name_ranks(ranks)} of the group aborted this step: all gradients are gone.",
             RuntimeWarning,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -60,6 +61,42 @@ def names_ignored_by_torch(module: nn.Module) -> set[str]:
     # torch spells a parameter of the root module both 'weight' and '.weight'.
     names = {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
     return names_of(module, names & _named_tensors(module).keys(), "") if names else set()
+
+
+def expert_names(module: nn.Module, selection: Selection) -> set[str]:
+    """The selected tensors, those with Megatron's mark, and the buffers of expert modules."""
+    names = names_of(module, selection, "expert_params")
+    params = dict(module.named_parameters(remove_duplicate=False))
+    names |= {name for name, param in params.items() if not getattr(param, "allreduce", True)}
+    for prefix, child in module.named_modules(remove_duplicate=False) if names else ():
+        own = {name for name, _ in child.named_parameters(prefix, remove_duplicate=False)}
+        if own and own <= names:
+            names |= {name for name, _ in child.named_buffers(prefix, remove_duplicate=False)}
+    return names
+
+
+def all_names(module: nn.Module) -> set[str]:
+    return set(_named_tensors(module))
+
+
+def check_unshared_memory(named: Iterable[tuple[str, torch.Tensor]], written: set[int]) -> None:
+    """Raises if a tensor whose id is in `written` overlaps another."""
+    dense = {id(t): (name, t) for name, t in named if t.numel() > 0 and is_dense(t)}
+    spans = sorted((t.data_ptr(), t.nbytes, name, id(t)) for name, t in dense.values())
+    for (start, nbytes, name, one), (following, _, other_name, other) in itertools.pairwise(spans):
+        if following < start + nbytes and (one in written or other in written):
+            raise ValueError(
+                f"gradbuf: '{name}' and '{other_name}' are two tensors over the same memory. To "
+                "tie weights, let both modules hold one Parameter."
+            )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one span of memory, in any order."""
+    if tensor.layout != torch.strided:
+        return False
+    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+    return tensor.is_contiguous() or tensor.permute(dims).is_contiguous()
 
 
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -120,7 +157,7 @@ class Inventory:
     """Holds no strong reference to the module, which may itself refer to its wrapper."""
 
     def __init__(self, module: nn.Module, ignored: set[str], direct: set[str]) -> None:
-        self._module = weakref.ref(module)
+        self.module = weakref.ref(module)
         self._ignored = ignored
         self.params = {n: p for n, p in module.named_parameters() if n not in ignored}
         self.buffers = [
@@ -165,7 +202,7 @@ class Inventory:
 
     def covers(self, other: Inventory) -> bool:
         """Whether this model includes the other's module, or else all its parameters."""
-        ours, theirs = self._module(), other._module()
+        ours, theirs = self.module(), other.module()
         if ours is not None and any(module is theirs for module in ours.modules()):
             return True
         return set(map(id, other.params.values())) <= set(map(id, self.params.values()))

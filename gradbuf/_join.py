@@ -6,11 +6,13 @@ Active ranks make theirs once per sync, not once per forward, so no_sync() needs
 
 from __future__ import annotations
 
+import functools
 import weakref
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf import _C
 from gradbuf._engine import Engine
@@ -23,6 +25,38 @@ def throws_early(joinable: Joinable) -> bool:
     """Such a Join must hear from forward, before any collective of the model's own."""
     config = joinable._join_config
     return bool(config.enable and config.throw_on_early_termination)
+
+
+def check_can_join(engine: Engine) -> None:
+    if any(member.reducer.sharded for member in engine.family):
+        raise RuntimeError(
+            "gradbuf: join() is not possible with shard=True, since every rank must update its "
+            "slice. Let a rank without data call optimizer.step() with no backward."
+        )
+    if engine.settings.has_experts or engine.settings.place.splits_model:
+        raise RuntimeError(
+            "gradbuf: join() is not possible in a model that is split across ranks, since the "
+            "others need this rank's part. Give all ranks the same number of steps."
+        )
+
+
+def _copy_optimizers(engine: Engine, root: int, group: dist.ProcessGroup) -> None:
+    """Ranks that missed steps would otherwise go on with other moments and another loss scale."""
+    # By number, since the collector may have freed a discarded optimizer on some ranks only.
+    alive = {number: found for number, ref in enumerate(engine.optimizers) if (found := ref())}
+    sends = engine.channel.rank == root
+    states = {n: optimizer.state_dict() for n, optimizer in alive.items()} if sends else None
+    outline = [tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), states)]
+    dist.broadcast_object_list(outline, group=group, group_src=root, device=engine.channel.device)
+    if not sends:
+        empty = functools.partial(torch.empty_like, device=engine.channel.device)
+        states = tree_map_only(torch.Tensor, empty, outline[0])
+    engine.channel.broadcast([t for t in tree_leaves(states) if torch.is_tensor(t)], root)
+    for number, optimizer in () if sends else alive.items():
+        if states and number in states:
+            # Hyperparameters are the business of each rank's own scheduler.
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict(states[number] | {"param_groups": groups})
 
 
 def _live_hooks() -> list[GradbufJoinHook]:
@@ -41,6 +75,7 @@ class GradbufJoinHook(JoinHook):
     def __init__(
         self, joinable: Joinable, engine: Engine, divide_by_initial_world_size: bool
     ) -> None:
+        check_can_join(engine)
         self.engine = engine
         self._joinable = joinable
         wrapper = weakref.ref(joinable)
@@ -81,3 +116,5 @@ class GradbufJoinHook(JoinHook):
         )
         dist.all_reduce(root, dist.ReduceOp.MAX, self._joinable.join_process_group)
         engine.broadcast_state(int(root), engine.reducer.has_buffers)
+        if engine.optimizers:
+            _copy_optimizers(engine, int(root), self._joinable.join_process_group)

@@ -51,6 +51,10 @@ class BucketLayout:
     slots: tuple[int, ...]
     offsets: tuple[int, ...]  # from `start`
 
+    def shard(self, rank: int, world: int) -> tuple[int, int]:
+        """The range that a rank owns when the bucket is sharded."""
+        return self.numel // world * rank, self.numel // world * (rank + 1)
+
 
 def _round_up(numel: int, multiple: int) -> int:
     return -(-numel // multiple) * multiple
@@ -76,6 +80,13 @@ def _group(slots: Iterable[int], numels: Mapping[int, int], caps: Iterator[int])
     return groups
 
 
+def pack(numels: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """Puts slots one after another. Returns their offsets and the end."""
+    padded = (_round_up(numel, SLOT_ALIGNMENT) for numel in numels.values())
+    *offsets, end = itertools.accumulate(padded, initial=0)
+    return dict(zip(numels, offsets, strict=True)), end
+
+
 def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[BucketLayout]:
     """Lays out slots, given by number in registration order, last first.
 
@@ -90,9 +101,8 @@ def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[Bucket
     buckets = []
     start = 0
     for group in groups:
-        padded = (_round_up(numels[slot], SLOT_ALIGNMENT) for slot in group)
-        *offsets, end = itertools.accumulate(padded, initial=0)
+        offsets, end = pack({slot: numels[slot] for slot in group})
         numel = _round_up(end, SHARD_ALIGNMENT * world)
-        buckets.append(BucketLayout(start, numel, tuple(group), tuple(offsets)))
+        buckets.append(BucketLayout(start, numel, tuple(group), tuple(offsets.values())))
         start += numel
     return buckets

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from gradbuf._engine import Engine
 
@@ -66,7 +67,23 @@ def _abridged(names: tuple[str, ...], most: int = 4) -> str:
     return ", ".join(names[:most]) + more or "none"
 
 
-def report(engine: Engine) -> Report:
+def report(engines: Sequence[Engine]) -> Report:
+    """A wrapper's experts follow its other parameters."""
+    dense, *others = map(_report_one, engines)
+    for experts in others:
+        first = len(dense.buckets)
+        renumbered = (replace(b, index=first + b.index) for b in experts.buckets)
+        summed = ("unused", "late", "kernel_launches", "collectives", "buffer_bytes", "cast_bytes")
+        dense = replace(
+            dense,
+            buckets=(*dense.buckets, *renumbered),
+            exposed_ms=max(dense.exposed_ms, experts.exposed_ms),
+            **{field: getattr(dense, field) + getattr(experts, field) for field in summed},
+        )
+    return dense
+
+
+def _report_one(engine: Engine) -> Report:
     record = engine.channel.sequencer.record(engine.reducer)
     names = [entry.name for entry in engine.inventory.entries]
     sent = dict(enumerate(record.buckets))

@@ -9,14 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.formats import narrow, widen
+from gradbuf.kernels.formats import DTYPES, narrow, widen
 from gradbuf.kernels.reference import Op
+from gradbuf.kernels.table import find_row
 
 # 16 elements a thread: two to four 128-bit loads in flight. Not yet tuned on a GPU.
 BLOCK = 4096
 # Without fusion, the kernel rounds exactly as the reference does.
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
-SOURCES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 _COLUMNS = tl.constexpr(6)
 _OVERWRITE = tl.constexpr(Op.OVERWRITE.value)
@@ -25,6 +25,7 @@ _ADD_DIVIDED = tl.constexpr(Op.ADD_DIVIDED.value)
 _MERGE = tl.constexpr(Op.MERGE.value)
 _MERGE_ZEROS = tl.constexpr(Op.MERGE_ZEROS.value)
 _CAST = tl.constexpr(Op.CAST.value)
+_MULTIPLY = tl.constexpr(Op.MULTIPLY.value)
 
 
 @triton.jit
@@ -53,6 +54,8 @@ def _update(
         if (op == _MERGE) | (op == _MERGE_ZEROS):
             kept = tl.where(op == _MERGE, value.to(tl.int32, bitcast=True) != 0, value != 0.0)
             value = tl.where(kept & (widen(narrow(old, SOURCE), SOURCE) == value), old, value)
+        elif op == _MULTIPLY:
+            value = old * divisor
         else:
             if op == _ADD:
                 value += old
@@ -68,16 +71,7 @@ def accumulate_kernel(
     table: tl.tensor, rows: tl.int32, SOURCE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     block = tl.program_id(0).to(tl.int64)
-    # Binary search for the last row whose first block is not beyond this one.
-    low = rows * 0
-    high = rows
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(table + middle * _COLUMNS) <= block
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle)
-
-    row = table + low * _COLUMNS
+    row = table + find_row(table, rows, block, _COLUMNS) * _COLUMNS
     start = (block - tl.load(row)) * BLOCK
     dst_address = tl.load(row + 1)
     src_address = tl.load(row + 2)
@@ -102,4 +96,4 @@ def accumulate_kernel(
 
 def launch(table: torch.Tensor, blocks: int, source: torch.dtype) -> None:
     """Runs the table's rows on the current device and stream."""
-    accumulate_kernel[(blocks,)](table, table.shape[0], SOURCES[source], BLOCK, **OPTIONS)
+    accumulate_kernel[(blocks,)](table, table.shape[0], DTYPES[source], BLOCK, **OPTIONS)

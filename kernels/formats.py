@@ -3,8 +3,11 @@
 The interpreter's own conversions of bf16 are inexact, so bf16 goes through its bits.
 """
 
+import torch
 import triton
 import triton.language as tl
+
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @triton.jit

@@ -16,6 +16,7 @@ class Op(enum.IntEnum):
     MERGE = 3
     MERGE_ZEROS = 4
     CAST = 5
+    MULTIPLY = 6
 
 
 @torch.no_grad()
@@ -35,6 +36,8 @@ def accumulate(dst: torch.Tensor, src: torch.Tensor | None, op: int, divisor: in
         dst.copy_((dst + value) / by)
     elif op == Op.ADD_DIVIDED:
         dst.add_(value / by)
+    elif op == Op.MULTIPLY:
+        dst.mul_(by)
     else:
         rounded = dst if src is None else dst.to(src.dtype).float()
         zeroed = (value.view(torch.int32) if op == Op.MERGE else value) == 0

@@ -69,6 +69,7 @@ def main() -> int:
     stages = {
         "check": ["-m", "gradbuf", "check"],
         "benchmark": ["benchmarks/gradient_path.py", "--json", str(folder / "benchmark.json")],
+        "optimizer": ["benchmarks/optimizer_step.py", "--json", str(folder / "optimizer.json")],
         "demo": ["examples/two_decoders.py", "--steps", "40"],
         "tests": ["-m", "pytest", "--device", arguments.device, "-m", "not host", "--tb=short"],
     }

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.oracle import SETUPS, ZEROING_STYLES, Stack, Twins, batch, loss_of
+from support.oracle import ALL_SETUPS, ZEROING_STYLES, Stack, Twins, batch, loss_of
 from support.ranks import on_ranks
 from torch.nn import functional
 
@@ -49,7 +49,7 @@ def step_with(rank, route_of, **options):
 
 
 @on_ranks(2, 3)
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", ALL_SETUPS)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_declared_writers_that_go_unused_by_turns(rank, setup, reentrant):
     twins = Twins(rank, FusedStack(), setup, direct_grad_params=WEIGHTS)
@@ -75,7 +75,7 @@ def test_microbatches_with_zeroing_between_forward_and_backward(rank, zeroing, d
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", ALL_SETUPS)
 @pytest.mark.parametrize("dummies", [False, True])
 def test_a_tied_writer_gets_an_ordinary_gradient_too(rank, setup, dummies):
     module = FusedStack()

@@ -134,7 +134,7 @@ def test_two_ranks_build_at_once_after_a_killed_build(wheel, tmp_path):
 
     assert site.train().count("compiling the C++ extension") == 1
     assert not list(site.cache.glob("**/build-*"))
-    assert "kernel matches the reference" in run(*command, **site.options)
+    assert "kernels match the reference" in run(*command, **site.options)
 
 
 def test_installed_from_a_git_url(repository, tmp_path):

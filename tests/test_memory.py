@@ -1,4 +1,4 @@
-"""Memory stays flat over a long run."""
+"""Memory is what the docs say, and stays flat over a long run."""
 
 import ctypes
 import gc
@@ -8,6 +8,8 @@ import pytest
 import torch
 from support.oracle import Stack, batch, loss_of, wrap
 from support.ranks import on_ranks
+from support.stepping import BUILDERS, both_optimizers, sharded_or_not
+from torch import nn
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -46,3 +48,55 @@ def test_10000_steps(rank):
     print(f"rank {rank.index} grew by {grown[0]} bytes and {grown[1]} Python objects")
     # The smallest possible leak, one 32-byte block or one object a step, is several times this.
     assert grown[0] < 100_000 and grown[1] < 1000
+
+
+class Wide(nn.Sequential):
+    def __init__(self, rows=1024):
+        super().__init__(*(nn.Embedding(rows, 512, dtype=torch.bfloat16) for _ in range(12)))
+
+    def forward(self, tokens):
+        return sum(table(tokens) for table in self).float().square().mean()
+
+
+def bytes_in_use(device):
+    gc.collect()
+    return (
+        torch.cuda.memory_allocated(device)
+        if device.type == "cuda"
+        else bytes_and_objects_in_use()[0]
+    )
+
+
+def settled_bytes(rank):
+    # Gloo's threads drop their scratch memory a moment after a collective completes.
+    for _ in range(3):
+        rank.gather(torch.zeros(1, device=rank.device))
+    return bytes_in_use(rank.device)
+
+
+@pytest.mark.heavy
+@on_ranks(1, 2, 4)
+@both_optimizers
+@sharded_or_not
+def test_bytes_per_parameter(rank, kind, shard):
+    def trained(module):
+        model = wrap(module.to(rank.device), bucket_cap_mb=None)
+        optimizer = BUILDERS[kind](model.parameters(), shard=shard, max_grad_norm=1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.arange(4, device=rank.device)).backward()
+            optimizer.step()
+        return model, optimizer
+
+    # Imports and caches first.
+    trained(Wide(rows=4))
+    before = settled_bytes(rank)
+    model, optimizer = trained(Wide())
+    numel = sum(param.numel() for param in model.parameters())
+    per_parameter = (settled_bytes(rank) - before) / numel
+    model.release_grad_buffer()
+    released = (settled_bytes(rank) - before) / numel
+    print(f"rank {rank.index} of {rank.world}: {per_parameter:.3f} bytes, {released:.3f} released")
+    assert per_parameter == pytest.approx(6 + 12 / (rank.world if shard else 1), rel=0.05)
+    assert per_parameter - released == pytest.approx(4, rel=0.05)
+    assert len(optimizer.state) == 12

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.oracle import SETUPS, WIDTH, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import ALL_SETUPS, WIDTH, Stack, Twins, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 from torch import nn
 
-pytestmark = pytest.mark.parametrize("setup", SETUPS)
+pytestmark = pytest.mark.parametrize("setup", ALL_SETUPS)
 
 
 def train_routes(rank, setup, route_of, **options):

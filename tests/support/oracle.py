@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradbuf
-from gradbuf import _backends
+from gradbuf import _backends, _engine
+from gradbuf._stand_in import ShardedGrad
 from support.late_group import late_group
 
 WIDTH = 8
@@ -18,6 +19,8 @@ WIDTH = 8
 ONE_LAYER_MB = 512 / 2**20
 # "triton" is the interpreter on a CPU. "late" is the default kernel on the late-acting group.
 SETUPS = ("plain", "triton", "late")
+# "sharded" is on the late-acting group too, where the rest of a bucket does not hold the mean.
+ALL_SETUPS = (*SETUPS, "sharded")
 
 
 class Stack(nn.Module):
@@ -54,12 +57,23 @@ def normal_step(rank):
 
 def wrap(module, setup="plain", **options):
     options.setdefault("bucket_cap_mb", ONE_LAYER_MB)
-    if setup == "late":
+    if setup in ("late", "sharded"):
         options["process_group"] = late_group()
     chosen = {"triton": _backends.triton, "reference": _backends.pytorch}.get(setup)
     patch = mock.patch.object(_backends, "select", lambda device: chosen())
     with patch if chosen else contextlib.nullcontext():
-        return gradbuf.DistributedDataParallel(module, **options)
+        model = gradbuf.DistributedDataParallel(module, **options)
+    if setup == "sharded":
+        # The wrapper stays sharded when the optimizer is gone.
+        gradbuf.optim.AdamW(model.parameters(), shard=True)
+    return model
+
+
+def owned(param, whole):
+    """The elements of `whole` for which this rank's main_grad is valid after a sync."""
+    engine = _engine.owner_of(param)
+    part = engine.buffer.slices.get(engine.slots[id(param)])
+    return whole if part is None else part.cut(whole)
 
 
 class Unwrapped(nn.Module):
@@ -114,6 +128,7 @@ class Twins:
         self.wrapped = wrap(module, setup, **options)
         self._group = options.get("process_group")
         self._fp32_grads = options.get("fp32_grads", False)
+        self._sharded = setup == "sharded"
 
     def run(self, program):
         program(self.wrapped)
@@ -132,16 +147,23 @@ class Twins:
                 continue
             # Both sides add the same gradients. One fp32 operation errs by at most 2^-24 of their
             # total magnitude, and this allows for 32.
-            error = (param.main_grad - mean[0]).abs()
-            assert (error <= 2**-19 * mean[1]).all(), f"{name}: {param.main_grad} != {mean[0]}"
+            close = (param.main_grad - mean[0]).abs() <= 2**-19 * mean[1]
+            assert owned(param, close).all(), f"{name}: {param.main_grad} != {mean[0]}"
+            if self._sharded:
+                assert isinstance(param.grad, ShardedGrad), name
+                continue
             assert param.grad.dtype == (torch.float32 if self._fp32_grads else param.dtype), name
             assert torch.equal(param.grad, param.main_grad.to(param.grad.dtype)), name
 
     @torch.no_grad()
     def update(self):
-        for param, twin in zip(self.wrapped.parameters(), self.plain.parameters(), strict=True):
-            if param.grad is not None:
-                twin.copy_(param.sub_(param.grad, alpha=0.1))
+        params = list(self.wrapped.parameters())
+        grads = [param.grad for param in params]
+        if self._sharded:
+            grads = [None if mean is None else mean[0] for mean in self.plain.means(self._group)]
+        for param, twin, grad in zip(params, self.plain.parameters(), grads, strict=True):
+            if grad is not None:
+                twin.copy_(param.sub_(grad, alpha=0.1))
 
     def zero(self, style="none"):
         had_grads = [param.grad is not None for param in self.wrapped.parameters()]

@@ -98,7 +98,7 @@ def _steps(draw, world):
 @st.composite
 def programs(draw):
     world = draw(st.sampled_from([2, 1, 3, 4]))
-    setup = draw(st.sampled_from(["plain"] * 40 + ["triton"] + ["late"] * 40))
+    setup = draw(st.sampled_from(["plain"] * 40 + ["triton"] + ["late"] * 40 + ["sharded"] * 40))
     models = draw(st.lists(_models, min_size=1, max_size=2))
     steps = draw(st.lists(_steps(world), min_size=2, max_size=3))
     return Program(world, setup, tuple(models), tuple(steps))

@@ -1,0 +1,111 @@
+#include "step_kernel.h"
+
+#include <ATen/ATen.h>
+
+#include "kernel.h"
+
+namespace gradbuf {
+namespace {
+
+// Below this, waking a second thread costs more than it saves.
+constexpr int64_t kParallelBlocks = 8;
+
+struct StepRow {
+  const int64_t* cells;
+
+  int64_t first_block() const {
+    return cells[0];
+  }
+  int64_t numel() const {
+    return cells[1];
+  }
+  template <typename Element>
+  Element* address(int column) const {
+    return reinterpret_cast<Element*>(cells[2 + column]);
+  }
+};
+
+// Calls run(index, row, begin, end) for ranges of elements that start at a block, on torch's
+// threads.
+template <typename Run>
+void for_each_range(const at::Tensor& table, int64_t blocks, Run run) {
+  const int64_t* const cells = table.const_data_ptr<int64_t>();
+  const int64_t rows = table.size(0), columns = table.size(1);
+  run_on_torch_threads(
+      at::empty({blocks}, at::kByte), kParallelBlocks, [&](int64_t first, int64_t last) {
+        for (int64_t index = 0; index < rows; ++index) {
+          const StepRow row{cells + index * columns};
+          const int64_t begin = std::max<int64_t>(first - row.first_block(), 0) * kStepBlock;
+          const int64_t end = std::min((last - row.first_block()) * kStepBlock, row.numel());
+          if (begin < end) {
+            run(index, row, begin, end);
+          }
+        }
+      });
+}
+
+} // namespace
+
+std::pair<at::Tensor, int64_t> step_table(
+    const std::vector<std::vector<at::Tensor>>& columns, int64_t block_numel) {
+  const std::vector<at::Tensor>& leaders = columns.at(0);
+  const at::Device device = leaders.at(0).device();
+  // A fresh pinned tensor each time: the host allocator keeps it until the upload has run.
+  const at::Tensor table = at::empty(
+      {static_cast<int64_t>(leaders.size()), static_cast<int64_t>(2 + columns.size())},
+      at::TensorOptions(at::kLong).pinned_memory(!device.is_cpu()));
+  int64_t* cell = table.mutable_data_ptr<int64_t>();
+  int64_t blocks = 0;
+  for (size_t row = 0; row < leaders.size(); ++row) {
+    const int64_t numel = leaders[row].numel();
+    *cell++ = blocks;
+    *cell++ = numel;
+    blocks += (numel + block_numel - 1) / block_numel;
+    for (const std::vector<at::Tensor>& column : columns) {
+      const at::Tensor& tensor = column.at(row);
+      TORCH_INTERNAL_ASSERT(
+          tensor.device() == device && tensor.scalar_type() == column[0].scalar_type() &&
+          tensor.is_non_overlapping_and_dense() && same_layout(tensor, leaders[row]));
+      *cell++ = reinterpret_cast<int64_t>(tensor.mutable_data_ptr());
+    }
+  }
+  return {table.to(device, at::kLong, /*non_blocking=*/true), blocks};
+}
+
+at::Tensor cpu_norm(
+    bool portable, const at::Tensor& table, int64_t blocks, const at::Tensor& factor) {
+  const at::Tensor partials = at::empty({blocks, 2}, at::kFloat);
+  auto* const results = static_cast<BlockNorm*>(partials.mutable_data_ptr());
+  const Isa isa = portable ? Isa::kPortable : best_isa();
+  const float by = *factor.const_data_ptr<float>();
+  for_each_range(table, blocks, [&](int64_t, StepRow row, int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; at += kStepBlock) {
+      results[row.first_block() + at / kStepBlock] =
+          block_norm(isa, row.address<float>(0) + at, std::min(kStepBlock, end - at), by);
+    }
+  });
+  return partials;
+}
+
+void cpu_adamw(
+    bool portable,
+    const at::Tensor& table,
+    int64_t blocks,
+    at::ScalarType dtype,
+    const at::Tensor& coefficients,
+    const at::Tensor& proceed) {
+  if (*proceed.const_data_ptr<float>() == 0) {
+    return;
+  }
+  const Isa isa = portable ? Isa::kPortable : best_isa();
+  const auto* const by_row =
+      reinterpret_cast<const AdamCoefficients*>(coefficients.const_data_ptr<float>());
+  for_each_range(table, blocks, [&](int64_t index, StepRow row, int64_t begin, int64_t end) {
+    const AdamRow tensors{
+        row.address<float>(0), row.address<void>(1), row.address<float>(2), row.address<float>(3),
+        row.address<float>(4)};
+    adamw(isa, source_of(dtype), tensors, by_row[index], begin, end);
+  });
+}
+
+} // namespace gradbuf

@@ -1,0 +1,180 @@
+"""What a rank saves: its tensors, and an index that finds them by name.
+
+The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor, {"key": ...}.
+
+    "model": {name: leaf}
+    "rank_local": [names of parameters that differed between replicas]
+    "optimizer": None, or
+        "groups": [{"algorithm", "params": [name], "settings"}]
+        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sliced
+        "extras": None, or {"version", "scaler", "skipped_steps"}
+    "extra": the caller's
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradbuf import _engine
+from gradbuf._checkpoint import names
+from gradbuf._checkpoint.parts import Part
+from gradbuf._checkpoint.party import AXES, Party
+from gradbuf._slices import Slice
+from gradbuf.optim import _state
+
+
+def index_key(rank: int) -> str:
+    return f"index/{rank}"
+
+
+def from_bytes(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _to_bytes(value: object) -> bytes:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def _check_loadable(value: object, what: str) -> None:
+    try:
+        from_bytes(_to_bytes(value))
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{what} could not be loaded again: it may hold only tensors, plain values and "
+            "containers of those"
+        ) from error
+
+
+def model_state(model: nn.Module) -> dict[str, Any]:
+    """By the model's own keys. Parameters are the Parameter objects."""
+    state = model.state_dict(keep_vars=True)
+    for key, value in state.items():
+        if torch.is_tensor(value) and torch._C._dispatch_keys(value).has(
+            torch._C.DispatchKey.Python
+        ):
+            raise ValueError(
+                f"'{key}' is a {type(value).__name__}, and only plain tensors are supported"
+            )
+    return state
+
+
+def _is_stored_apart(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def _checksum(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
+    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+    return tuple(tensor.shape), zlib.crc32(raw.numpy().data)
+
+
+class Contents:
+    """Not collective."""
+
+    def __init__(
+        self, party: Party, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any
+    ) -> None:
+        self._party = party
+        self._extra = extra
+        self._model = {names.plain_name(model, key): v for key, v in model_state(model).items()}
+        self._keys = {name: self._key(name, value) for name, value in self._model.items()}
+        # Only a wrapper's parameters are sure to be the same on all replicas.
+        self.checksums = {
+            self._keys[name]: _checksum(value)
+            for name, value in self._model.items()
+            if _is_stored_apart(value) and _engine.owner_of(value) is None
+        }
+        self._optimizer: dict[str, Any] | None = None
+        self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Slice | None]] = {}
+        if optimizer is not None:
+            self._read_optimizer(model, optimizer)
+        states = [state.values() for _, state, _ in self._state.values()]
+        inline = [
+            v
+            for values in (self._model.values(), *states)
+            for v in values
+            if not _is_stored_apart(v)
+        ]
+        _check_loadable(extra, "extra")
+        _check_loadable([inline, self._optimizer], "the model's or the optimizer's state")
+
+    def _key(self, name: str, value: object) -> str:
+        """Ranks with the same key hold the same tensor, or slices of it."""
+        axes = zip(AXES, self._party.coordinates, self._party.sizes, strict=True)
+        prefixes = [f"{axis}{coordinate}/" for axis, coordinate, size in axes if size > 1]
+        if self._party.place.expert[1] > 1 and isinstance(value, nn.Parameter):
+            owner = _engine.owner_of(value)
+            if owner is not None and not owner.settings.experts:
+                prefixes.pop()
+        return "".join(prefixes) + name
+
+    def _read_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        named = names.names_by_group(model, optimizer)
+        saved = optimizer.state_dict()
+        extras = dict(saved[_state.EXTRAS]) if _state.EXTRAS in saved else None
+        slices = {} if extras is None else extras.pop("slices")
+        groups = []
+        for group, values, own, algorithm in zip(
+            optimizer.param_groups,
+            saved["param_groups"],
+            named,
+            names.algorithms(optimizer),
+            strict=True,
+        ):
+            settings = {k: v for k, v in values.items() if k not in ("params", "param_names")}
+            groups.append({"algorithm": algorithm, "params": own, "settings": settings})
+            for param, index, name in zip(group["params"], values["params"], own, strict=True):
+                if state := saved["state"].get(index):
+                    held = Slice(**slices[index]) if index in slices else None
+                    self._state[name] = (param, state, held)
+                    self._keys.setdefault(name, self._key(name, param))
+        self._optimizer = {"groups": groups, "extras": extras}
+
+    def items(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, Part | bytes]:
+        varying = {
+            key
+            for key, own in self.checksums.items()
+            if any(others.get(key, own) != own for others in checksums_by_rank)
+        }
+        items: dict[str, Part | bytes] = {}
+
+        def leaf(
+            kind: str, name: str, suffix: str, value: Any, held: Slice | None
+        ) -> dict[str, Any]:
+            if not _is_stored_apart(value):
+                return {"value": value}
+            mine = f"rank{self._party.rank}/" if self._keys[name] in varying else ""
+            key = f"{kind}/{mine}{self._keys[name]}{suffix}"
+            items[key] = Part(value.detach(), held)
+            return {"key": key}
+
+        def entry(name: str, key: Any) -> dict[str, Any]:
+            param, state, held = self._state[name]
+            value = state[key]
+            if _state.is_per_element(key, value, param, held):
+                return leaf("optimizer", name, f"/{key}", value, held) | {"per_element": True}
+            if torch.is_tensor(value) and value.dim() == 0:
+                return {"value": value}
+            return leaf("optimizer", name, f"/{key}", value, None)
+
+        state = {
+            name: {key: entry(name, key) for key in s} for name, (_, s, _) in self._state.items()
+        }
+        index = {
+            "model": {name: leaf("model", name, "", v, None) for name, v in self._model.items()},
+            "rank_local": [
+                name
+                for name, value in self._model.items()
+                if isinstance(value, nn.Parameter) and self._keys[name] in varying
+            ],
+            "optimizer": self._optimizer and self._optimizer | {"state": state},
+            "extra": self._extra,
+        }
+        return items | {index_key(self._party.rank): _to_bytes(index)}

@@ -1,0 +1,45 @@
+"""Names that do not depend on how a model is wrapped or compiled."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from gradbuf.optim import MixedPrecisionOptimizer
+
+
+def plain_name(root: nn.Module, key: str) -> str:
+    parts = []
+    module: nn.Module | None = root
+    for part in key.split("."):
+        wraps = part == "module" and isinstance(module, nn.parallel.DistributedDataParallel)
+        if not wraps and part != "_orig_mod":
+            parts.append(part)
+        module = None if module is None else module._modules.get(part)
+    return ".".join(parts)
+
+
+def names_by_group(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    names = {id(param): plain_name(model, name) for name, param in model.named_parameters()}
+    for number, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            if id(param) not in names:
+                raise ValueError(
+                    f"the optimizer's group {number} has a parameter of shape {tuple(param.shape)} "
+                    "that is not in the model. For several models, pass a torch.nn.ModuleDict"
+                )
+    return [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups]
+
+
+def algorithms(optimizer: torch.optim.Optimizer) -> list[str]:
+    """For each group, the name of the class that gives its state a meaning."""
+
+    def name(owner: torch.optim.Optimizer) -> str:
+        modules = ("torch.optim.", "gradbuf.optim._adamw")
+        stock = (cls for cls in type(owner).__mro__ if cls.__module__.startswith(modules))
+        nearest = next(stock, torch.optim.Optimizer)
+        return (type(owner) if nearest is torch.optim.Optimizer else nearest).__name__
+
+    if isinstance(optimizer, MixedPrecisionOptimizer):
+        return list(map(name, optimizer._group_owners))
+    return [name(optimizer)] * len(optimizer.param_groups)

@@ -1,0 +1,132 @@
+"""Writes and reads parts of tensors, and bytes, with torch.distributed.checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import metadata, planner, planner_helpers
+
+from gradbuf._checkpoint.parts import Part
+
+# The default planners would take the items for nested state.
+_FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
+
+
+def _chunk(corner: torch.Size, box: torch.Tensor) -> metadata.ChunkStorageMetadata:
+    return metadata.ChunkStorageMetadata(corner, box.shape)
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """Boxes that several ranks hold are written by one of them."""
+
+    def __init__(self, items: dict[str, Part | bytes]) -> None:
+        super().__init__(**_FLAT)
+        self._items = items
+        self._boxes = {key: item.boxes() for key, item in items.items() if isinstance(item, Part)}
+
+    def create_local_plan(self) -> planner.SavePlan:
+        writes = []
+        for key, item in self._items.items():
+            if isinstance(item, bytes):
+                index = metadata.MetadataIndex(key)
+                writes.append(planner.WriteItem(index, planner.WriteItemType.BYTE_IO))
+                continue
+            properties = metadata.TensorProperties(dtype=item.tensor.dtype)
+            for corner, box in self._boxes[key].items():
+                data = planner.TensorWriteData(_chunk(corner, box), properties, item.shape)
+                index = metadata.MetadataIndex(key, corner)
+                writes.append(
+                    planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
+                )
+        self.plan = planner.SavePlan(writes)
+        return self.plan
+
+    def resolve_data(self, write_item: planner.WriteItem) -> torch.Tensor | io.BytesIO:
+        item = self._items[write_item.index.fqn]
+        if isinstance(item, bytes):
+            return io.BytesIO(item)
+        assert write_item.index.offset is not None
+        return self._boxes[write_item.index.fqn][write_item.index.offset]
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, parts: dict[str, Part]) -> None:
+        super().__init__(**_FLAT)
+        self._boxes = {key: part.boxes() for key, part in parts.items()}
+        self.bytes = b""
+
+    def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
+        assert index.offset is not None
+        return self._boxes[index.fqn][index.offset]
+
+    def load_bytes(self, read_item: planner.ReadItem, value: io.BytesIO) -> None:
+        self.bytes = value.read()
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        # It is no Exception, so callers' handlers would miss it.
+        rank, (cause, _) = min(error.failures.items())
+        if not isinstance(cause, Exception):
+            raise cause from None
+        raise RuntimeError(f"rank {rank} could not write its part: {cause!r}") from None
+
+
+def write(data: Path, items: dict[str, Part | bytes], group: dist.ProcessGroup | None) -> None:
+    alone = group is None or group.size() == 1
+    with _plain_errors(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        writer = dcp.FileSystemWriter(data)
+        dcp.save(
+            {},
+            storage_writer=writer,
+            planner=_SavePlanner(items),
+            process_group=group,
+            no_dist=alone,
+        )
+
+
+class Reader:
+    """Not collective."""
+
+    def __init__(self, data: Path) -> None:
+        self._files = dcp.FileSystemReader(data)
+        self._metadata = self._files.read_metadata()
+        self._files.set_up_storage_reader(self._metadata, is_coordinator=True)
+
+    def _stored(self, key: str) -> Any:
+        return self._metadata.state_dict_metadata[key]
+
+    def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
+        return self._stored(key).size, self._stored(key).properties.dtype
+
+    def _run(self, reads: list[planner.ReadItem], destination: _LoadPlanner) -> None:
+        self._files.read_data(planner.LoadPlan(reads), destination).wait()
+
+    def read_bytes(self, key: str) -> bytes:
+        destination = _LoadPlanner({})
+        index, nowhere = metadata.MetadataIndex(key), torch.Size([0])
+        kind = planner.LoadItemType.BYTE_IO
+        self._run([planner.ReadItem(kind, index, nowhere, index, nowhere, nowhere)], destination)
+        return destination.bytes
+
+    def fill(self, parts: dict[str, Part]) -> None:
+        reads = []
+        for key, part in parts.items():
+            chunks = [_chunk(corner, box) for corner, box in part.boxes().items() if box.numel()]
+            found = planner_helpers.create_read_items_for_chunk_list(key, self._stored(key), chunks)
+            if sum(read.lengths.numel() for read in found) != part.tensor.numel():
+                raise RuntimeError(f"the checkpoint has only part of '{key}'")
+            reads += found
+        self._run(reads, _LoadPlanner(parts))

@@ -1,0 +1,136 @@
+"""Keeps sharded weights in flat tensors, laid out like the buckets, and gathers them in place."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.utils import dlpack
+
+from gradbuf import _C, _layout
+from gradbuf._arrival import Arrivals, Gather
+from gradbuf._buffer import GradBuffer
+from gradbuf._channel import Channel
+from gradbuf._inventory import Inventory, check_unshared_memory
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The weights of one bucket and dtype.
+
+    The commonest dtype has the bucket's own layout, so that the ranks' shards are equal. Any other
+    is packed, to waste no memory, and its shards differ in size.
+    """
+
+    flat: torch.Tensor
+    uneven_shard: tuple[int, int] | None
+
+    def gather(self, sequencer: _C.Sequencer) -> _C.Transfer:
+        if self.uneven_shard is None:
+            return sequencer.gather_shards(self.flat)
+        # Adding zeros to the bits changes none of them.
+        self.flat[: self.uneven_shard[0]].zero_()
+        self.flat[self.uneven_shard[1] :].zero_()
+        return sequencer.sum(self.flat.view(torch.int32))
+
+
+def _address(param: torch.Tensor) -> tuple[int, torch.dtype, tuple[int, ...]]:
+    return param.data_ptr(), param.dtype, param.stride()
+
+
+def _storage_users(param: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(param.untyped_storage()._cdata)
+
+
+class WeightBuffer:
+    def __init__(self, inventory: Inventory, buffer: GradBuffer, channel: Channel) -> None:
+        self._inventory = inventory
+        self._buffer = buffer
+        self._channel = channel
+        self._arrivals = Arrivals(channel.sequencer, inventory.device)
+        self._blocks: dict[int, list[_Block]] = {}
+        self._homes: dict[int, list[object]] = {}
+        self._lone_users = 0
+        # By slot: this rank's slice, flat.
+        self.owned: dict[int, torch.Tensor] = {}
+
+    def _params(self, bucket: int) -> list[torch.nn.Parameter]:
+        return [self._inventory.entries[slot].param for slot in self._buffer.buckets[bucket].slots]
+
+    def await_gathers(self) -> None:
+        self._arrivals.await_all()
+
+    def adopt(self) -> None:
+        """Moves in the weights that are not here: new ones, and those whose `.data` was set."""
+        self.await_gathers()
+        buckets = range(len(self._buffer.buckets))
+        away = [b for b in buckets if self._homes.get(b) != list(map(_address, self._params(b)))]
+        if away:
+            # Moving one of two such tensors would untie them.
+            tensors = self._inventory.params | self._inventory.buffer_tensors()
+            check_unshared_memory(tensors.items(), {id(p) for b in away for p in self._params(b)})
+        for bucket in away:
+            self._blocks[bucket] = self._move_in(self._buffer.buckets[bucket])
+            self._homes[bucket] = list(map(_address, self._params(bucket)))
+
+    def _move_in(self, bucket: _layout.BucketLayout) -> list[_Block]:
+        by_dtype: dict[torch.dtype, dict[int, int]] = collections.defaultdict(dict)
+        numels = {slot: self._inventory.entries[slot].param.numel() for slot in bucket.slots}
+        for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
+            by_dtype[self._inventory.entries[slot].param.dtype][slot] = offset
+        commonest = max(by_dtype, key=lambda dtype: sum(numels[slot] for slot in by_dtype[dtype]))
+        blocks = []
+        for dtype, offsets in by_dtype.items():
+            numel, shard = bucket.numel, None
+            if dtype != commonest:
+                offsets, numel = _layout.pack({slot: numels[slot] for slot in offsets})
+                parts = [(offset, self._buffer.slices[slot]) for slot, offset in offsets.items()]
+                bounds = [at + end for at, p in parts if p.numel for end in (p.start, p.stop)]
+                shard = (min(bounds, default=0), max(bounds, default=0))
+            flat = torch.zeros(numel, dtype=dtype, device=self._inventory.device)
+            for slot, offset in offsets.items():
+                self._move(slot, flat[offset : offset + numels[slot]])
+            blocks.append(_Block(flat, shard))
+        return blocks
+
+    def _move(self, slot: int, home: torch.Tensor) -> None:
+        param, part = self._inventory.entries[slot].param, self._buffer.slices[slot]
+        self.owned[slot] = home[part.start : part.stop]
+        if param.numel() > 0:
+            # A storage of its own, so that saving or copying one weight takes no others along.
+            own = dlpack.from_dlpack(dlpack.to_dlpack(home))
+            param.data = part.reshape(own).copy_(param.detach())
+            del own
+            self._lone_users = _storage_users(param)
+
+    def gather(self, buckets: Iterable[int], overlap: bool) -> None:
+        """Collective. With `overlap`, whatever reads a weight next waits for its bucket."""
+        if self._channel.buckets is None:
+            return
+        gathers = []
+        for bucket in self._in_forward_order(buckets):
+            transfers = [block.gather(self._channel.sequencer) for block in self._blocks[bucket]]
+            gathers.append(Gather(self._params(bucket), transfers))
+        module = self._inventory.module()
+        unguarded = (
+            self._unguardable(gathers, module) if overlap and module is not None else gathers
+        )
+        self._arrivals.expect(gathers, unguarded, module)
+
+    def _unguardable(self, gathers: Sequence[Gather], module: torch.nn.Module) -> list[Gather]:
+        """No guard sees TorchScript, or another tensor over a weight, as in a kept state_dict()."""
+        scripts = (child for child in module.modules() if isinstance(child, torch.jit.ScriptModule))
+        scripted = {id(param) for script in scripts for param in script.parameters(recurse=False)}
+
+        def exposed(param: torch.Tensor) -> bool:
+            aliased = param.numel() > 0 and _storage_users(param) > self._lone_users
+            return aliased or id(param) in scripted
+
+        return [gather for gather in gathers if any(map(exposed, gather.params))]
+
+    def _in_forward_order(self, buckets: Iterable[int]) -> list[int]:
+        # All ranks sent the buckets of the last sync in the same order.
+        sent = self._channel.sequencer.record(self._buffer.reducer).buckets
+        return sorted(buckets, key=lambda b: -(sent[b].position if b < len(sent) else b))

@@ -1,0 +1,224 @@
+"""AdamW on `main_grad` and fp32 masters, in one kernel."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from gradbuf._backends import DTYPES
+from gradbuf._inventory import is_dense
+from gradbuf.kernels.step_reference import AdamRow, Coefficients
+from gradbuf.optim import _kernels, _state
+from gradbuf.optim._base import MainGradOptimizer, Options, Work
+from gradbuf.optim._binding import Piece
+from gradbuf.optim._scaler import LossScale
+from gradbuf.optim._verdict import Tokens, Verdict
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _settings_of(group: dict[str, Any]) -> list[Any]:
+    sign = -1.0 if group.get("maximize") else 1.0
+    return [group["lr"], *group["betas"], group["eps"], group["weight_decay"], sign]
+
+
+def _check_settings(group: dict[str, Any]) -> None:
+    if group.get("amsgrad"):
+        raise ValueError(
+            "gradbuf: AdamW has no amsgrad. Use MixedPrecisionOptimizer(torch.optim.AdamW(...))."
+        )
+    if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+        raise ValueError("gradbuf: this is the state of Adam with an L2 penalty, not of AdamW.")
+    for name in ("lr", "eps", "weight_decay"):
+        if not 0 <= group[name] < float("inf"):
+            raise ValueError(f"gradbuf: {name} must be zero or more, not {group[name]!r}.")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"gradbuf: betas must be two numbers in [0, 1), not {group['betas']!r}.")
+
+
+class AdamW(MainGradOptimizer):
+    """torch's AdamW for a model that gradbuf wraps. All ranks build it and step it together.
+
+    Args:
+        max_grad_norm: clips the gradients' global norm.
+        loss_scale: a number, "dynamic" or a DynamicLossScale. Pass the loss through scale_loss().
+        unused_as_zero: a parameter that no rank used decays and moves as with a zero gradient.
+        shard: each rank keeps and updates a slice of the state.
+        overlap_gather: with `shard`, the next forward waits for each bucket as it needs it.
+        foreach, fused: accepted for torch's sake, and without effect.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        loss_scale: LossScale = None,
+        unused_as_zero: bool = False,
+        shard: bool = False,
+        overlap_gather: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            # torch's Adam takes a saved group without this for one with an L2 penalty.
+            "decoupled_weight_decay": True,
+        }
+        super().__init__(params, defaults)
+        self._set_up(max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather))
+
+    def _start(self, skipped_steps: int) -> None:
+        super()._start(skipped_steps)
+        # Each state's "step" is a view of this, so that one operation advances them all.
+        self._steps = torch.empty(0, device="cpu")
+        self._step_views: dict[torch.Tensor, tuple[int, torch.Tensor]] = {}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _check_settings(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
+        if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in saved]:
+            raise ValueError(
+                f"gradbuf: the saved state has no '{missing[0]}', so it is not AdamW's."
+            )
+        _check_settings(saved)
+
+    def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
+        if missing := [key for key in ("step", *_MOMENTS) if key not in state]:
+            if set(state) != {_state.MASTER}:
+                raise ValueError(
+                    f"gradbuf: the state of {name} has no '{missing[0]}', so it is not AdamW's."
+                )
+        _state.check_shapes(name, state, (*_MOMENTS, _state.MASTER), shape)
+
+    def _counters_on_device(self, group: dict[str, Any]) -> bool:
+        return True
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None, *, tokens: Tokens = None) -> Any:
+        """Finishes the sync, then updates unless a gradient is not finite. Returns closure().
+
+        Args:
+            tokens: this rank's count, if its loss was a sum over tokens. The gradients are then
+                divided by the count of all ranks.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step(tokens)
+        return loss
+
+    def _update(self, work: Work, verdict: Verdict) -> None:
+        device = verdict.proceed.device
+        self._reserve_steps(work, device)
+        by_dtype: dict[torch.dtype, list[tuple[tuple[int, int], AdamRow]]]
+        by_dtype = collections.defaultdict(list)
+        copied = []
+        for group, piece in work:
+            state = self.state[piece.param]
+            weight = piece.weight
+            row = self._row(piece, weight, state)
+            if row.weight is not weight:
+                copied.append((weight, row.weight))
+            by_dtype[weight.dtype].append(((group, self._step_index(piece.param, state)), row))
+        places = [place for rows in by_dtype.values() for place, _ in rows]
+        proceed = verdict.proceed.float()
+        coefficients = self._advance(places, proceed, verdict.factor)
+
+        kernels = _kernels.select(device)
+        parts = coefficients.split([len(rows) for rows in by_dtype.values()])
+        for rows, part in zip(by_dtype.values(), parts, strict=True):
+            kernels.adamw([row for _, row in rows], part, proceed)
+        for weight, dense in copied:
+            weight.copy_(dense)
+
+    def _row(self, piece: Piece, weight: torch.Tensor, state: dict[str, Any]) -> AdamRow:
+        grad = piece.grad
+        if weight.dtype not in DTYPES:
+            raise ValueError(
+                f"gradbuf: '{piece.name}' has become {weight.dtype}, and AdamW takes float32, "
+                "bfloat16 and float16."
+            )
+        if weight.stride() != grad.stride() and not is_dense(weight):
+            weight = torch.empty_like(grad, dtype=weight.dtype).copy_(weight)
+        for key in _MOMENTS:
+            if not _state.fits(state.get(key), grad):
+                zeros = grad.new_zeros(()).expand(grad.shape)
+                state[key] = _state.laid_out(state.get(key, zeros), piece, key)
+        if weight.dtype is torch.float32:
+            state.pop(_state.MASTER, None)
+        elif not _state.fits(state.get(_state.MASTER), grad):
+            source = state.get(_state.MASTER, weight)
+            state[_state.MASTER] = _state.laid_out(source, piece, _state.MASTER)
+        master = state.get(_state.MASTER, weight)
+        return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
+
+    def _reserve_steps(self, work: Work, device: torch.device) -> None:
+        if self._steps.device != device or any(p.param not in self._step_views for _, p in work):
+            params = list(self._params())
+            self._steps = torch.zeros(len(params), dtype=torch.float32, device=device)
+            self._step_views = dict(zip(params, enumerate(self._steps.unbind()), strict=True))
+
+    def _step_index(self, param: torch.Tensor, state: dict[str, Any]) -> int:
+        index, view = self._step_views[param]
+        if (count := state.get("step", 0)) is not view:
+            on_device = torch.is_tensor(count) and count.device == view.device
+            state["step"] = view.copy_(count) if on_device else view.fill_(float(count))
+        return index
+
+    def _advance(
+        self, places: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor
+    ) -> torch.Tensor:
+        """Counts the step, and returns the coefficients for each (group, index of step count)."""
+        device = proceed.device
+        settings = [_settings_of(group) for group in self.param_groups]
+        # Reading a setting that is a tensor on the GPU would make the host wait.
+        remote = {
+            (row, column): value
+            for row, values in enumerate(settings)
+            for column, value in enumerate(values)
+            if torch.is_tensor(value) and not value.is_cpu
+        }
+        local = [
+            [
+                0.0 if (row, column) in remote else float(value)
+                for column, value in enumerate(values)
+            ]
+            for row, values in enumerate(settings)
+        ]
+        # In fp32, 1 - 0.999 is off by 1e-5 of itself.
+        table = _kernels.upload(local, torch.float64, device)
+        for cell, value in remote.items():
+            table[cell].copy_(value.reshape(()))
+        groups, indices = _kernels.upload(places, torch.int64, device).unbind(1)
+        steps = self._steps.index_select(0, indices) + proceed
+        self._steps.scatter_(0, indices, steps)
+        lr, beta1, beta2, eps, weight_decay, sign = table.index_select(0, groups).unbind(1)
+        coefficients = Coefficients(
+            grad_factor=sign * factor,
+            decay=1 - lr * weight_decay,
+            one_minus_beta1=1 - beta1,
+            beta2=beta2,
+            one_minus_beta2=1 - beta2,
+            step_size=lr / (1 - beta1**steps),
+            root_factor=(1 - beta2**steps).rsqrt(),
+            eps=eps,
+        )
+        return torch.stack(coefficients, dim=1).float()

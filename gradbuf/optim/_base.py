@@ -1,0 +1,194 @@
+"""What gradbuf's optimizers share: everything in a step but the update itself."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradbuf import _engine
+from gradbuf.optim import _kernels, _verdict
+from gradbuf.optim._binding import Binding, Piece
+from gradbuf.optim._scaler import LossScale, Scaler, check_positive
+from gradbuf.optim._skips import Skips
+from gradbuf.optim._stored import StoredOptimizer
+from gradbuf.optim._verdict import Tokens, Verdict
+
+Work = list[tuple[int, Piece]]
+"""The pieces to update, each with the number of its group."""
+
+
+@dataclass(frozen=True)
+class Options:
+    loss_scale: LossScale
+    unused_as_zero: bool
+    shard: bool
+    overlap_gather: bool
+
+
+class MainGradOptimizer(StoredOptimizer, abc.ABC):
+    def _set_up(self, max_grad_norm: float | None, options: Options) -> None:
+        if options.overlap_gather and not options.shard:
+            raise ValueError("gradbuf: overlap_gather needs shard=True.")
+        self.max_grad_norm = max_grad_norm
+        self.scaler = Scaler(options.loss_scale)
+        self._options = options
+        self._held = {}
+        self._start(skipped_steps=0)
+        self._bind()
+
+    def _start(self, skipped_steps: int) -> None:
+        """Makes what a copy of the optimizer does not take along."""
+        options = vars(self._options) | {"max_grad_norm": self.max_grad_norm}
+        facts = [type(self).__name__, *(f"{name}={value}" for name, value in options.items())]
+        self._binding = Binding(self, self._options.shard, facts)
+        self._last: Verdict | None = None
+        self._aborts_seen: dict[int, int] = {}
+        self._restart_skips(skipped_steps)
+
+    def _restart_skips(self, total: int) -> None:
+        # A dynamic scale finds its level by overflowing.
+        self._skips = Skips(10 if self.scaler._is_dynamic else 1, total)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        if value is not None:
+            check_positive("max_grad_norm", value)
+        self._max_grad_norm = value if value is None else float(value)
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The last step's global norm: unscaled, normalised by tokens, and not yet clipped."""
+        return None if self._last is None else self._last.norm
+
+    @property
+    def step_skipped(self) -> bool:
+        """Whether the last step changed nothing. On a GPU, waits for it."""
+        return self._last is not None and not self._last.proceed
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps had non-finite gradients. On a GPU, waits for the last."""
+        return self._skips.total
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        return self.scaler.scale(loss)
+
+    @abc.abstractmethod
+    def _update(self, work: Work, verdict: Verdict) -> None:
+        """Changes the pieces' weights and state if the verdict says so."""
+
+    def _step(self, tokens: Tokens) -> Verdict:
+        _verdict.check_tokens(tokens)
+        binding = self._binding
+        binding.find(self._params())
+        binding.check_all_wrapped()
+        self._check_scale_was_used()
+        engine = binding.widest
+        device = engine.inventory.device
+        aborted = self._meets_abort()
+        joined = False
+        if not aborted:
+            joined = _engine.finish(binding.engines)
+            aborted = self._meets_abort()
+        if tokens is not None and (joined or engine.joining):
+            raise RuntimeError(
+                "gradbuf: tokens= is not possible under join(). Let a rank without data call "
+                "optimizer.step(tokens=0) with no backward."
+            )
+        # The rank that aborted need not come here, unless other groups hold part of the model.
+        alone = aborted and not engine.settings.place.splits_model
+        if not alone:
+            binding.bind()
+        for member in binding.engines:
+            member.reducer.count_update()
+            member.end_aborted_step()
+
+        with (
+            torch.no_grad(),
+            torch.accelerator.device_index(device.index if device.type != "cpu" else None),
+        ):
+            work = [] if aborted else self._prepare()
+            unscale = self.scaler._scale_on(device).reciprocal()
+            pieces = [piece for _, piece in work]
+            kernels = _kernels.select(device)
+            message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted)
+            if joined:
+                # Joined ranks answer syncs only. Unsharded, every rank's share is the same.
+                message *= engine.channel.world
+            elif not alone:
+                _verdict.share(message, engine)
+            verdict = self._last = _verdict.decide(message, engine, unscale, self.max_grad_norm)
+            if work:
+                self._update(work, verdict)
+                torch.autograd.graph.increment_version([piece.param for piece in pieces])
+            if not aborted:
+                self._gather()
+            self.scaler._update(verdict.overflowed, verdict.proceed)
+            self._skips.record(verdict)
+        self._skips.warn()
+        return verdict
+
+    def _check_scale_was_used(self) -> None:
+        trained = any(engine.reducer.has_history for engine in self._binding.engines)
+        if self.scaler.is_enabled() and trained and not self.scaler._consulted:
+            # Only the last stage of a pipeline has a loss.
+            stage, stages = self._binding.widest.settings.place.pipeline
+            if stage == stages - 1:
+                raise RuntimeError(
+                    "gradbuf: the optimizer has a loss_scale, but the loss was never scaled. Call "
+                    "optimizer.scale_loss(loss).backward()."
+                )
+
+    def _meets_abort(self) -> bool:
+        """True for the first step after an abort, if no backward or sync has come between."""
+        found = False
+        for engine in self._binding.engines:
+            abort = engine.abort
+            fresh = self._aborts_seen.get(id(engine)) != abort.count
+            found = found or (fresh and abort.passes == engine.reducer.passes)
+            self._aborts_seen[id(engine)] = abort.count
+        return found
+
+    def _prepare(self) -> Work:
+        for engine in self._binding.engines:
+            if engine.weights is not None:
+                engine.weights.adopt()
+        work = list(self._pieces_to_update())
+        for number, piece in work:
+            if self._held.get(piece.param) is not piece.slice:
+                self._hold(piece, self.param_groups[number])
+        return work
+
+    def _pieces_to_update(self) -> Iterator[tuple[int, Piece]]:
+        pieces, unused_as_zero = self._binding.pieces, self._options.unused_as_zero
+        for number, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                if param.grad is not None or (unused_as_zero and param.requires_grad):
+                    if (piece := pieces.get(id(param))) is not None:
+                        yield number, piece
+
+    def _gather(self) -> None:
+        for engine in self._binding.engines:
+            if engine.weights is not None:
+                # Not only the pieces that changed here: a rank may have set a `.grad` to None.
+                buckets = {p.bucket for p in self._binding.pieces.values() if p.engine is engine}
+                engine.weights.gather(buckets, self._options.overlap_gather)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("_max_grad_norm", "scaler", "_options", "_held")
+        state = super().__getstate__() | {name: vars(self)[name] for name in kept}
+        return state | {"skipped_steps": self.skipped_steps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        skipped_steps = state.pop("skipped_steps")
+        super().__setstate__(state)
+        self._start(skipped_steps)

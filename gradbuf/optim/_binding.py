@@ -1,0 +1,161 @@
+"""Finds the wrappers behind an optimizer's parameters, and what this rank holds of each."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradbuf import _channel, _engine, _inventory
+from gradbuf._engine import Engine
+from gradbuf._slices import Slice
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A parameter, or this rank's slice of it. It holds no memory of the buffer's."""
+
+    name: str
+    param: torch.Tensor
+    engine: Engine
+    slot: int
+    bucket: int
+    slice: Slice | None
+    norm_share: float
+    """One over the number of ranks that count these elements."""
+
+    @property
+    def grad(self) -> torch.Tensor:
+        return self.engine.buffer.owned[self.slot]
+
+    @property
+    def weight(self) -> torch.Tensor:
+        weights = self.engine.weights
+        return self.param if weights is None else weights.owned[self.slot]
+
+
+def _norm_share(engine: Engine, param: torch.Tensor) -> float:
+    # The attributes are Megatron's.
+    place = engine.settings.place
+    if place.pipeline[1] > 1 and getattr(param, "shared", False):
+        return 0.0
+    copies = 1 if engine.reducer.sharded else engine.channel.world
+    return 1 / copies / (1 if getattr(param, "tensor_model_parallel", False) else place.tensor[1])
+
+
+class Binding:
+    """Follows wrappers that are made later, unfrozen parameters and added groups."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, shard: bool, facts: Sequence[str]) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._shard = shard
+        self._facts = facts
+        self._params: list[torch.Tensor] = []
+        self._found_at: tuple[int, list[int]] | None = None
+        self._bound_at: tuple[int, list[int]] | None = None
+        self._owners: list[Engine | None] = []
+        self._agreed: weakref.WeakSet[Engine] = weakref.WeakSet()
+        # With the other engines of the same wrappers, which finish their syncs together.
+        self.engines: list[Engine] = []
+        # By the id of the parameter.
+        self.pieces: dict[int, Piece] = {}
+
+    def find(self, params: Iterable[torch.Tensor]) -> None:
+        """Not collective."""
+        self._params = list(params)
+        now = (_engine.changes(), list(map(id, self._params)))
+        if now != self._found_at:
+            self._owners = [_engine.owner_of(param) for param in self._params]
+            families = (owner.family for owner in dict.fromkeys(self._owners) if owner)
+            self.engines = list(dict.fromkeys(e for family in families for e in family))
+            self._found_at = now
+
+    def check_all_wrapped(self) -> None:
+        for index, (param, owner) in enumerate(zip(self._params, self._owners, strict=True)):
+            if owner is None and param.requires_grad:
+                raise RuntimeError(
+                    f"gradbuf: the optimizer's parameter {index}, of shape {tuple(param.shape)}, "
+                    "has no main_grad, so its gradient is not reduced. Put it in a module that "
+                    "gradbuf.DistributedDataParallel wraps, and keep that wrapper. Ignored "
+                    "parameters need an optimizer of torch's."
+                )
+        if not self.engines:
+            raise RuntimeError("gradbuf: none of the optimizer's parameters is in a wrapped model.")
+
+    @property
+    def widest(self) -> Engine:
+        """The engine whose group includes all the others'."""
+        return max(self.engines, key=lambda engine: engine.channel.world)
+
+    def bind(self) -> None:
+        """Collective over each wrapper that is new to this optimizer."""
+        self.find(self._params)
+        if self._bound_at == self._found_at:
+            return
+        used = [engine for engine in dict.fromkeys(self._owners) if engine]
+        for engine in used:
+            if engine not in self._agreed:
+                self._agree(engine)
+        for engine in used:
+            self._check_fits(engine)
+        mine = {id(p): owner for p, owner in zip(self._params, self._owners, strict=True)}
+        self.pieces = {}
+        for engine in used:
+            if self._shard:
+                engine.shard()
+            if engine not in self._agreed:
+                self._agreed.add(engine)
+                engine.optimizers.append(self._optimizer)
+            for bucket, layout in enumerate(engine.buffer.buckets):
+                for slot in layout.slots:
+                    entry = engine.inventory.entries[slot]
+                    if mine.get(id(entry.param)) is engine:
+                        engine.buffer.use_fp32_grads([slot])
+                        self.pieces[id(entry.param)] = Piece(
+                            entry.name,
+                            entry.param,
+                            engine,
+                            slot,
+                            bucket,
+                            engine.buffer.slices.get(slot),
+                            _norm_share(engine, entry.param),
+                        )
+        self.find(self._params)
+        self._bound_at = self._found_at
+
+    def _named(self, engine: Engine) -> list[tuple[str, torch.Tensor]]:
+        pairs = zip(self._params, self._owners, strict=True)
+        entries = engine.inventory.entries
+        return [(entries[engine.slots[id(p)]].name, p) for p, owner in pairs if owner is engine]
+
+    def _agree(self, engine: Engine) -> None:
+        engine.channel.sequencer.check_idle(engine.reducer, "Building an optimizer")
+        if (group := engine.channel.parent()) is not None:
+            facts = [*self._facts, *(f"parameter '{name}'" for name, _ in self._named(engine))]
+            if difference := _channel.meet(group).first_difference(facts):
+                raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
+
+    def _check_fits(self, engine: Engine) -> None:
+        named, widest = self._named(engine), self.widest
+        name = named[0][0]
+        if engine.reducer.sharded and not self._shard:
+            raise RuntimeError(
+                f"gradbuf: an optimizer with shard=True has sharded the gradient of '{name}'. Give "
+                "shard=True to all optimizers of that wrapper, or wrap the model again."
+            )
+        if engine.inventory.device != widest.inventory.device:
+            raise ValueError(
+                f"gradbuf: '{name}' is on {engine.inventory.device}, and other parameters are on "
+                f"{widest.inventory.device}. Give each device an optimizer of its own."
+            )
+        if not set(engine.channel.members) <= set(widest.channel.members):
+            raise ValueError(
+                f"gradbuf: '{name}' is reduced over ranks {engine.channel.members} and other "
+                f"parameters over {widest.channel.members}, so no group can form their norm. Use "
+                "one optimizer for each."
+            )
+        if self._shard and engine.joining:
+            raise RuntimeError("gradbuf: shard=True is not possible under join().")
+        _inventory.check_unshared_memory(named, {id(param) for _, param in named})

@@ -1,0 +1,127 @@
+"""The loss scale. It lives on the device, so that changing it never makes the host wait."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from gradbuf.optim._kernels import upload
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"gradbuf: {name} must be a positive number, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicLossScale:
+    """Each overflow spends one of `hysteresis` credits, and the last and all after it back off.
+
+    `growth_interval` clean steps in a row grow the scale and restore the credits.
+    """
+
+    initial: float = 2.0**16
+    minimum: float = 1.0
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 1000
+    hysteresis: int = 2
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_positive(f"the loss scale's {name}", value)
+        if not self.minimum <= self.initial <= _LARGEST:
+            raise ValueError(
+                f"gradbuf: the initial loss scale ({self.initial}) must be finite and not below "
+                f"the minimum ({self.minimum})."
+            )
+        if not self.backoff_factor < 1 < self.growth_factor < math.inf:
+            raise ValueError(
+                f"gradbuf: backoff_factor ({self.backoff_factor}) must be below 1 and "
+                f"growth_factor ({self.growth_factor}) above."
+            )
+
+
+LossScale = float | Literal["dynamic"] | DynamicLossScale | None
+
+
+class Scaler:
+    def __init__(self, setting: LossScale) -> None:
+        self._dynamic = DynamicLossScale() if setting == "dynamic" else setting
+        self._enabled = setting is not None
+        start: list[float] = [1, 0, 0]
+        if isinstance(self._dynamic, DynamicLossScale):
+            start = [self._dynamic.initial, 0, self._dynamic.hysteresis]
+        elif isinstance(setting, numbers.Real) and 0 < float(setting) <= _LARGEST:
+            start[0] = float(setting)
+        elif setting is not None:
+            raise ValueError(
+                "gradbuf: loss_scale must be None, a positive number, 'dynamic' or a "
+                f"DynamicLossScale, not {setting!r}."
+            )
+        # The scale, the clean steps in a row, and the credits. Replaced, never changed in place: a
+        # graph may have saved the scale.
+        self._state = torch.tensor(start, dtype=torch.float64, device="cpu")
+        self._consulted = False
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        """On a GPU, waits for the last step."""
+        self._consulted = True
+        return float(self._state[0])
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiplies a tensor, or each in a container, by the scale."""
+        self._consulted = True
+        if not self._enabled:
+            return outputs
+        return tree_map_only(torch.Tensor, lambda t: t * self._scale_on(t.device), outputs)
+
+    def _scale_on(self, device: torch.device) -> torch.Tensor:
+        if self._state.is_cpu and device.type != "cpu":
+            self._state = upload(self._state.tolist(), torch.float64, device)
+        return self._state[0].to(device, torch.float32)
+
+    @property
+    def _is_dynamic(self) -> bool:
+        return isinstance(self._dynamic, DynamicLossScale)
+
+    def _update(self, overflowed: torch.Tensor, stepped: torch.Tensor) -> None:
+        """Both are false for a step that was aborted."""
+        policy = self._dynamic
+        if not isinstance(policy, DynamicLossScale):
+            return
+        scale, clean, credits = self._state.to(overflowed.device)
+        credits = credits - overflowed.double()
+        clean = torch.where(overflowed, 0, clean + stepped)
+        grows = clean >= policy.growth_interval
+        grown = scale * policy.growth_factor
+        reduced = (scale * policy.backoff_factor).clamp(min=policy.minimum)
+        scale = torch.where(overflowed & (credits <= 0), reduced, scale)
+        self._state = torch.stack(
+            [
+                torch.where(grows & (grown <= _LARGEST), grown, scale),
+                torch.where(grows, 0, clean),
+                torch.where(grows, policy.hysteresis, credits),
+            ]
+        )
+
+    def _saved(self) -> dict[str, float] | None:
+        if not self._is_dynamic:
+            return None
+        return dict(zip(("scale", "clean_steps", "credits"), self._state.tolist(), strict=True))
+
+    def _restore(self, saved: dict[str, float] | None) -> None:
+        """A constant scale is a setting, not state."""
+        if saved is not None and self._is_dynamic:
+            values = [saved["scale"], saved["clean_steps"], saved["credits"]]
+            self._state = torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -1,0 +1,53 @@
+"""Counts the steps that non-finite gradients made an optimizer skip, and warns of runs of them."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+
+import torch
+
+from gradbuf.optim._kernels import upload
+from gradbuf.optim._verdict import Verdict
+
+
+class Skips:
+    """`first_warning`: the length of the first run that warns. Each tenfold one warns again."""
+
+    def __init__(self, first_warning: int, total: int = 0) -> None:
+        self._first_warning = self._next_warning = first_warning
+        # In all, and in a row.
+        self._counts = torch.tensor([total, 0], dtype=torch.int64, device="cpu")
+        self._unread: collections.deque[tuple[torch.Tensor, torch.cuda.Event | None]]
+        self._unread = collections.deque()
+
+    @property
+    def total(self) -> int:
+        return int(self._counts[0])
+
+    def record(self, verdict: Verdict) -> None:
+        """Never waits for a GPU, so there the warning comes with a later step."""
+        device = verdict.proceed.device
+        if self._counts.device != device:
+            self._counts = upload(self._counts.tolist(), torch.int64, device)
+        self._counts += verdict.overflowed
+        self._counts[1].mul_(~verdict.proceed)
+        copy, copied = self._counts.to("cpu", non_blocking=True, copy=True), None
+        if device.type == "cuda":
+            copied = torch.cuda.current_stream(device).record_event()
+        self._unread.append((copy, copied))
+
+    def warn(self) -> None:
+        while self._unread and (self._unread[0][1] is None or self._unread[0][1].query()):
+            run = int(self._unread.popleft()[0][1])
+            if run == 0:
+                self._next_warning = self._first_warning
+            elif run >= self._next_warning:
+                self._next_warning *= 10
+                steps = "a step" if run == 1 else f"{run} steps in a row"
+                warnings.warn(
+                    f"gradbuf: the optimizer has skipped {steps}, because the gradients had an "
+                    "infinity or a NaN.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )

@@ -1,0 +1,105 @@
+"""One Triton launch that unscales, clips, makes AdamW's update and writes the weights.
+
+csrc/step_kernel.cpp builds the table, one row of int64 per tensor:
+
+    first block | numel | addresses of the gradient, weight, master, exp_avg and exp_avg_sq
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from gradbuf.kernels.formats import DTYPES, narrow, widen
+from gradbuf.kernels.table import find_row, pointer
+
+# 8 elements a thread: one 128-bit load of weights, and two of each other tensor. With 8 warps,
+# ptxas spills on sm_80. Not yet tuned on a GPU.
+BLOCK = 1024
+# Without fusion, the kernel rounds exactly as the reference does.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+_COLUMNS = tl.constexpr(7)
+_COEFFICIENTS = tl.constexpr(8)
+
+
+@triton.jit
+def _update(
+    row: tl.tensor,
+    coefficients: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    offsets = tl.arange(0, BLOCK)
+    mask = offsets < count
+    grads = pointer(tl.load(row + 2), tl.float32, ALIGNED) + start + offsets
+    weights = pointer(tl.load(row + 3), DTYPE, ALIGNED) + start + offsets
+    masters = pointer(tl.load(row + 4), tl.float32, ALIGNED) + start + offsets
+    averages = pointer(tl.load(row + 5), tl.float32, ALIGNED) + start + offsets
+    squares = pointer(tl.load(row + 6), tl.float32, ALIGNED) + start + offsets
+    # In the order of step_reference.Coefficients.
+    grad_factor = tl.load(coefficients)
+    decay = tl.load(coefficients + 1)
+    one_minus_beta1 = tl.load(coefficients + 2)
+    beta2 = tl.load(coefficients + 3)
+    one_minus_beta2 = tl.load(coefficients + 4)
+    step_size = tl.load(coefficients + 5)
+    root_factor = tl.load(coefficients + 6)
+    eps = tl.load(coefficients + 7)
+
+    grad = tl.load(grads, mask=mask, other=0.0)
+    average = tl.load(averages, mask=mask, other=0.0)
+    square = tl.load(squares, mask=mask, other=1.0)
+    master = widen(tl.load(weights, mask=mask, other=0.0), DTYPE)
+    if DTYPE != tl.float32:
+        kept = tl.load(masters, mask=mask, other=0.0)
+        master = tl.where(widen(narrow(kept, DTYPE), DTYPE) == master, kept, master)
+    grad *= grad_factor
+    average += (grad - average) * one_minus_beta1
+    square = square * beta2 + grad * one_minus_beta2 * grad
+    master = master * decay - tl.div_rn(average * step_size, tl.sqrt_rn(square) * root_factor + eps)
+    tl.store(averages, average, mask=mask)
+    tl.store(squares, square, mask=mask)
+    if DTYPE != tl.float32:
+        tl.store(masters, master, mask=mask)
+    tl.store(weights, narrow(master, DTYPE), mask=mask)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["coefficients", "proceed"])
+def adamw_kernel(
+    table: tl.tensor,
+    rows: tl.int32,
+    coefficients: tl.tensor,
+    proceed: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if tl.load(proceed) != 0.0:
+        block = tl.program_id(0).to(tl.int64)
+        index = find_row(table, rows, block, _COLUMNS)
+        row = table + index * _COLUMNS
+        own = coefficients + index * _COEFFICIENTS
+        start = (block - tl.load(row)) * BLOCK
+        remaining = tl.load(row + 1) - start
+        addresses = tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
+        addresses = addresses | tl.load(row + 5) | tl.load(row + 6)
+        # A mask against an arbitrary length would rule out 128-bit accesses.
+        if (remaining >= BLOCK) & (addresses % 16 == 0):
+            _update(row, own, start, BLOCK, DTYPE, BLOCK, True)
+        else:
+            count = tl.minimum(remaining, BLOCK).to(tl.int32)
+            _update(row, own, start, count, DTYPE, BLOCK, False)
+
+
+def launch(
+    table: torch.Tensor,
+    blocks: int,
+    dtype: torch.dtype,
+    coefficients: torch.Tensor,
+    proceed: torch.Tensor,
+) -> None:
+    """`dtype` is the weights'. Nothing is read or written if `proceed` holds zero."""
+    arguments = (table, table.shape[0], coefficients, proceed, DTYPES[dtype], BLOCK)
+    adamw_kernel[(blocks,)](*arguments, **OPTIONS)

@@ -1,0 +1,52 @@
+"""The optimizer's kernels in plain PyTorch: the oracle for the others, and their fallback."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+
+class Coefficients(NamedTuple):
+    """What AdamW needs for one tensor. The kernels read them as a row of fp32, in this order."""
+
+    grad_factor: torch.Tensor
+    decay: torch.Tensor
+    one_minus_beta1: torch.Tensor
+    beta2: torch.Tensor
+    one_minus_beta2: torch.Tensor
+    step_size: torch.Tensor
+    root_factor: torch.Tensor
+    eps: torch.Tensor
+
+
+class AdamRow(NamedTuple):
+    """Dense tensors of one layout. An fp32 weight is its own master."""
+
+    grad: torch.Tensor
+    weight: torch.Tensor
+    master: torch.Tensor
+    exp_avg: torch.Tensor
+    exp_avg_sq: torch.Tensor
+
+
+@torch.no_grad()
+def norm(grad: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """Returns the sum of (grad * factor) ** 2 and the number of zeros, in float64."""
+    squares = (grad * factor).square().sum(dtype=torch.float64)
+    return torch.stack([squares, (grad == 0).sum().double()])
+
+
+@torch.no_grad()
+def adamw(row: AdamRow, c: Coefficients, proceed: torch.Tensor) -> None:
+    # A weight that is not its master's rounding has been loaded or edited since the last step.
+    unedited = row.master.to(row.weight.dtype) == row.weight
+    master = torch.where(unedited, row.master, row.weight.float())
+    grad = row.grad * c.grad_factor
+    average = row.exp_avg + (grad - row.exp_avg) * c.one_minus_beta1
+    square = row.exp_avg_sq * c.beta2 + grad * c.one_minus_beta2 * grad
+    # torch's own fp32 square root is not correctly rounded in every build.
+    root = square.double().sqrt().float()
+    master = master * c.decay - average * c.step_size / (root * c.root_factor + c.eps)
+    for target, value in zip(row[1:], (master, master, average, square), strict=True):
+        target.copy_(torch.where(proceed != 0, value, target.float()))

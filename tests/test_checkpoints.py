@@ -1,0 +1,424 @@
+"""save_checkpoint() and load_checkpoint()."""
+
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.oracle import WIDTH, Stack, batch, loss_of, wrap
+from support.ranks import on_ranks
+from support.scripts import outcome, ranks_running
+from support.split_model import groups_for, split_model
+from support.stepping import (
+    BUILDERS,
+    LR,
+    assert_identical,
+    both_optimizers,
+    fused,
+    mixed,
+    sharded_or_not,
+    snapshot,
+)
+from torch import nn
+
+import gradbuf
+from gradbuf import load_checkpoint, save_checkpoint
+from gradbuf._checkpoint import storage
+from gradbuf.optim import DynamicLossScale
+
+RELEASED = Path(__file__).parent / "checkpoints"
+
+
+class Net(Stack):
+    def __init__(self):
+        super().__init__(4, torch.bfloat16)
+        self.layers[1].weight = self.layers[0].weight
+        self.layers[2].half()
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.kernel = nn.Parameter(
+            torch.randn(9, 5, 3, 3).to(torch.bfloat16, memory_format=torch.channels_last)
+        )
+        self.scalar = nn.Parameter(torch.tensor(0.5))
+        self.empty = nn.Parameter(torch.zeros(0, 2))
+        self.unused = nn.Parameter(torch.randn(3))
+
+    def forward(self, x, route=None):
+        rest = self.kernel.float().sin().mean() + self.scalar + self.empty.sum()
+        return self.norm(super().forward(x, route)) + rest * x
+
+
+def build(rank, kind="fused", shard=True, seed=0, bucket_cap_mb=0.002, module=Net, **wrapping):
+    torch.manual_seed(seed)
+    model = wrap(module().to(rank.device), bucket_cap_mb=bucket_cap_mb, **wrapping)
+    policy = DynamicLossScale(initial=4, growth_interval=2)
+    options = {"shard": shard, "overlap_gather": shard, "loss_scale": policy, "max_grad_norm": 0.1}
+    return model, BUILDERS[kind](model.parameters(), **options)
+
+
+def train(rank, model, optimizer, steps):
+    for step in steps:
+        output = nn.functional.dropout(model(batch(rank, step), [0, 1, 2 + step % 2]))
+        optimizer.scale_loss(loss_of(output)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def generator_of(rank):
+    return torch.cuda if rank.device.type == "cuda" else torch
+
+
+@on_ranks(1, 3)
+@both_optimizers
+@sharded_or_not
+def test_resume_is_bit_exact(rank, kind, shard, tmp_path):
+    results = []
+    for resumed in (False, True):
+        # Unsynced statistics and the generators differ by rank.
+        model, optimizer = build(rank, kind, shard, seed=resumed, broadcast_buffers=False)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+        if resumed:
+            extra = load_checkpoint(tmp_path, model, optimizer)
+            scheduler.load_state_dict(extra["scheduler"])
+            generator_of(rank).set_rng_state(extra["generator"])
+        else:
+            torch.manual_seed(rank.index)
+            train(rank, model, optimizer, range(3))
+            scheduler.step()
+            extra = {
+                "scheduler": scheduler.state_dict(),
+                "generator": generator_of(rank).get_rng_state(),
+            }
+            save_checkpoint(tmp_path, model, optimizer, extra=extra)
+        for step in range(3, 6):
+            train(rank, model, optimizer, [step])
+            scheduler.step()
+        results.append((snapshot(model, optimizer), optimizer.scaler.get_scale()))
+    assert_identical(*results)
+
+
+def on_cpu(tree):
+    # Tensors would go through the pipe as shared memory.
+    return torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda t: (str(t.dtype), t.tolist()), tree
+    )
+
+
+def pass_on(rank, source, target, **options):
+    model, optimizer = build(rank, seed=rank.world, **options)
+    if source is None:
+        train(rank, model, optimizer, range(3))
+    else:
+        assert load_checkpoint(source, model, optimizer) == 0
+    save_checkpoint(target, model, optimizer, extra=rank.index)
+    return on_cpu(snapshot(model, optimizer)), optimizer.scaler._saved()
+
+
+def test_2_to_3_to_1_ranks_keeps_every_bit(pools, tmp_path):
+    states, source = [], None
+    for number, (world, options) in enumerate(
+        [
+            (2, {}),
+            (3, {"bucket_cap_mb": 1}),
+            (1, {"shard": False}),
+            (4, {"kind": "mixed", "bucket_cap_mb": 0.0001}),
+            (2, {"shard": False}),
+        ]
+    ):
+        target = tmp_path / str(number)
+        states += pools.run(world, pass_on, source=source, target=target, **options)
+        source = target
+    assert len(states[0][0][1]) == 12 and all(state == states[0] for state in states)
+
+
+@on_ranks(4)
+def test_no_rank_handles_more_than_its_share_of_the_state(rank, tmp_path):
+    def wide():
+        return nn.Linear(64, 512, bias=False, dtype=torch.bfloat16)
+
+    model, optimizer = build(rank, module=wide)
+    optimizer.scale_loss(model.weight.sum()).backward()
+    optimizer.step()
+    with (
+        mock.patch.object(storage, "write", wraps=storage.write) as write,
+        mock.patch.object(storage, "_LoadPlanner", wraps=storage._LoadPlanner) as read,
+    ):
+        save_checkpoint(tmp_path, model, optimizer)
+        load_checkpoint(tmp_path, model, optimizer)
+    for parts in (write.call_args.args[1], read.call_args.args[0]):
+        sizes = [part.tensor.numel() for key, part in parts.items() if key.startswith("optimizer/")]
+        assert sizes == [64 * 512 // 4] * 3
+    # Nor is anything stored twice: 14 bytes a parameter, and a little for each piece.
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.distcp")) < 15.5 * 64 * 512
+
+
+@on_ranks(2)
+def test_a_run_moves_to_torch_and_back(rank, tmp_path):
+    model, optimizer = build(rank, module=Stack)
+    train(rank, model, optimizer, range(3))
+    save_checkpoint(tmp_path, model, optimizer)
+    plain = torch.compile(Stack().to(rank.device), backend="eager")
+    theirs = torch.optim.AdamW(plain.parameters(), lr=99)
+    load_checkpoint(tmp_path, plain, theirs)
+    assert theirs.param_groups[0]["lr"] == LR
+    assert_identical(theirs.state_dict()["state"], snapshot(model, optimizer)[1])
+    save_checkpoint(tmp_path, plain, theirs)
+    again = build(rank, seed=1, module=Stack)
+    load_checkpoint(tmp_path, *again)
+    assert_identical(snapshot(*again), snapshot(model, optimizer))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@on_ranks(2)
+def test_several_models_reordered_groups_and_other_optimizers(rank, tmp_path):
+    def make(order):
+        models = nn.ModuleDict(
+            {name: wrap(Stack(dtype=torch.bfloat16).to(rank.device)) for name in "ab"}
+        )
+        params = list(models.parameters())
+        inners = [
+            torch.optim.Muon(params[::2][::order]),
+            torch.optim.Adafactor(params[1::2][::order]),
+        ]
+        return models, gradbuf.optim.MixedPrecisionOptimizer(inners[::order])
+
+    def step(models, optimizer):
+        loss_of(models["b"](models["a"](batch(rank)))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, second = make(1), make(-1)
+    step(*first)
+    save_checkpoint(tmp_path, *first)
+    load_checkpoint(tmp_path, *second)
+    step(*first), step(*second)
+    assert_identical(second[0].state_dict(), first[0].state_dict())
+
+
+@on_ranks(2)
+def test_state_of_a_parameter_that_is_still_frozen_waits_for_it(rank, tmp_path):
+    model, optimizer = build(rank, module=Stack)
+    train(rank, model, optimizer, range(2))
+    save_checkpoint(tmp_path, model, optimizer)
+    module = Stack().to(rank.device)
+    module.layers[0].requires_grad_(False)
+    twin = wrap(module)
+    second = fused(twin.parameters(), shard=True)
+    load_checkpoint(tmp_path, twin, second)
+    twin.requires_grad_(True)
+    optimizer.max_grad_norm = None
+    for pair in ((model, optimizer), (twin, second)):
+        torch.manual_seed(0)
+        train(rank, *pair, [2])
+    assert_identical(snapshot(twin, second), snapshot(model, optimizer))
+
+
+def pass_on_split(rank, sizes, source, target):
+    groups = groups_for(**sizes)
+    model = split_model(rank, groups)
+    optimizer = fused(model.parameters(), shard=True)
+    if source is None:
+        model(groups.data.rank(), 0).backward()
+        optimizer.step()
+    else:
+        load_checkpoint(source, model, optimizer)
+    save_checkpoint(target, model, optimizer)
+    return repr((model.identities, on_cpu(snapshot(model, optimizer))))
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pipeline", "expert"])
+def test_a_split_model_loads_at_another_data_size(pools, axis, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    saved = pools.run(4, pass_on_split, sizes={axis: 2}, source=None, target=first)
+    halved = pools.run(2, pass_on_split, sizes={axis: 2}, source=first, target=second)
+    assert len(set(saved)) == 2 and set(halved) == set(saved)
+    assert pools.run(4, pass_on_split, sizes={axis: 2}, source=second, target=first) == saved
+    pools.run(2, refuses, folder=first, message=f"saved with {axis}=2, and this run has {axis}=1")
+
+
+def refuses(rank, folder, message, **options):
+    model, optimizer = build(rank, seed=7, **options)
+    train(rank, model, optimizer, [0])
+    before = snapshot(model, optimizer)
+    with pytest.raises(RuntimeError, match=f"{message}.*Nothing was loaded"):
+        load_checkpoint(folder, model, optimizer)
+    assert_identical(snapshot(model, optimizer), before)
+
+
+def with_own_bias(rank, folder):
+    model = wrap(Stack().to(rank.device), ignored_params=["layers.0.bias"])
+    model.layers[0].bias.data.fill_(rank.index)
+    save_checkpoint(folder, model)
+    model.layers[0].bias.data.fill_(9)
+    load_checkpoint(folder, model)
+    assert (model.layers[0].bias == rank.index).all()
+
+
+def test_a_parameter_that_differs_by_rank_needs_the_same_ranks(pools, tmp_path):
+    pools.run(2, with_own_bias, folder=tmp_path)
+    pools.run(1, refuses, folder=tmp_path, message="'layers.0.bias' differs between the 2 ranks")
+
+
+def edit_manifest(folder, **changes):
+    file = folder / "gradbuf.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit(pattern, change):
+    def damage(folder):
+        (file,) = folder.rglob(pattern)
+        file.write_bytes(change(file.read_bytes()))
+
+    return damage
+
+
+DAMAGE = [
+    (edit("__1_0.distcp", lambda data: data[:-100]), "__1_0.distcp is truncated"),
+    (edit(".metadata", lambda data: data[:10]), ".metadata is truncated"),
+    (
+        edit("__0_0.distcp", lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:]),
+        "checksum",
+    ),
+    (edit("gradbuf.json", lambda data: data[:50]), "gradbuf.json is damaged"),
+    (lambda folder: next(folder.rglob("__1_0.distcp")).unlink(), "__1_0.distcp is missing"),
+    (lambda folder: edit_manifest(folder, version=2, novelty=1), "format version 2.*Upgrade"),
+    (shutil.rmtree, "there is no checkpoint"),
+]
+
+
+def test_a_damaged_or_newer_checkpoint_changes_nothing(pools, tmp_path):
+    pools.run(2, pass_on, source=None, target=tmp_path / "whole")
+    for number, (damage, message) in enumerate(DAMAGE):
+        folder = shutil.copytree(tmp_path / "whole", tmp_path / str(number))
+        damage(folder)
+        pools.run(2, refuses, folder=folder, message=message)
+
+
+def changed(change):
+    def make():
+        module = Net()
+        change(module)
+        return module
+
+    return make
+
+
+@on_ranks(2)
+def test_a_checkpoint_of_something_else_changes_nothing(rank, tmp_path):
+    pass_on(rank, None, tmp_path)
+    for change, message in [
+        (
+            lambda net: setattr(net, "extra", nn.Linear(2, 2)),
+            "the model has 'extra.bias' and 1 more",
+        ),
+        (lambda net: delattr(net, "unused"), "the checkpoint has 'unused', which the model lacks"),
+        (
+            lambda net: setattr(net, "unused", nn.Parameter(torch.zeros(4))),
+            r"'unused' is .* \(3,\)",
+        ),
+        (lambda net: net.layers[3].float(), "'layers.3.weight' is torch.bfloat16"),
+    ]:
+        refuses(rank, tmp_path, message, module=changed(change))
+    model, _ = build(rank, shard=False)
+    before, params = snapshot(model, _)[0], list(model.parameters())
+    for optimizer, message in [
+        (mixed(params, torch.optim.SGD), "state of AdamW for group 0, and the optimizer is SGD"),
+        (fused(params[1:]), "which the optimizer lacks"),
+        (fused([{"params": params[:1]}, {"params": params[1:]}]), "just the parameters of group 0"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            load_checkpoint(tmp_path, model, optimizer)
+    assert_identical(model.state_dict(), before)
+
+
+@on_ranks(2)
+def test_a_save_that_fails_on_one_rank_keeps_the_last_checkpoint(rank, tmp_path):
+    pass_on(rank, None, tmp_path)
+    model, optimizer = build(rank)
+    with pytest.raises(RuntimeError, match=r"extra could not be loaded again.*was not saved"):
+        save_checkpoint(tmp_path, model, optimizer, extra=Stack(1) if rank.index else None)
+    full = mock.Mock(side_effect=OSError("No space left"), wraps=None)
+    target = "resolve_data" if rank.index else "unused"
+    with mock.patch.object(storage._SavePlanner, target, full, create=True):
+        with pytest.raises(RuntimeError, match=r"rank 1 could not write.*No space left"):
+            save_checkpoint(tmp_path, model, optimizer)
+    with pytest.raises(RuntimeError, match="one shared folder"):
+        save_checkpoint(tmp_path / "elsewhere" if rank.index else tmp_path, model, optimizer)
+    dist.barrier()
+    assert load_checkpoint(tmp_path, model, optimizer) == rank.index
+
+
+KILLED_SAVE = """
+    from gradbuf._checkpoint import storage
+    optimizer = gradbuf.optim.AdamW(model.parameters(), shard=True)
+    optimizer.step()
+    gradbuf.save_checkpoint({folder!r}, model, optimizer, extra="first")
+    calls = iter(range({calls}))
+    original = {victim}
+
+    def dying(*arguments):
+        if next(calls, None) is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*arguments)
+
+    {victim} = dying
+    gradbuf.save_checkpoint({folder!r}, model, optimizer, extra="second")
+"""
+
+
+def load_and_save(rank, folder):
+    model = wrap(nn.Sequential(*[nn.Linear(8, 8) for _ in range(4)]))
+    optimizer = fused(model.parameters())
+    extra = load_checkpoint(folder, model, optimizer)
+    save_checkpoint(folder, model, optimizer)
+    return extra, len(optimizer.state)
+
+
+@pytest.mark.host
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("victim", "calls"), [("storage._SavePlanner.resolve_data", 9), ("os.replace", 0)]
+)
+def test_a_killed_save_leaves_the_previous_checkpoint(pools, victim, calls, tmp_path):
+    folder = tmp_path / "run"
+    script = KILLED_SAVE.format(folder=str(folder), victim=victim, calls=calls)
+    with ranks_running(script, 1, tmp_path) as (process,):
+        code, output = outcome(process)
+    assert code == -9, output
+    assert len(list(folder.glob("data-*"))) == 2
+    assert pools.run(1, load_and_save, folder=folder) == [("first", 8)]
+    assert len(list(folder.glob("data-*"))) == 1
+
+
+def released_run(rank):
+    """What tests/checkpoints holds, after two steps on two ranks. Every number in it is exact."""
+    module = nn.ParameterDict(
+        {"matrix": torch.zeros(3, 60, dtype=torch.bfloat16), "bias": torch.zeros(2)}
+    )
+    model = wrap(module.to(rank.device), bucket_cap_mb=1)
+    options = {"betas": (0, 0), "eps": 0, "weight_decay": 0, "loss_scale": "dynamic", "shard": True}
+    return model, gradbuf.optim.AdamW(model.parameters(), lr=1 + 2**-12, **options)
+
+
+def slopes(param):
+    return torch.arange(1.0, param.numel() + 1, device=param.device).view_as(param)
+
+
+@on_ranks(1, 3)
+def test_format_1_still_opens(rank):
+    model, optimizer = released_run(rank)
+    optimizer.param_groups[0]["lr"] = 0
+    assert load_checkpoint(RELEASED / "format-1", model, optimizer) == {"epoch": 7}
+    assert optimizer.param_groups[0]["lr"] == 1 + 2**-12
+    assert optimizer.scaler._saved() == {"scale": 2**16, "clean_steps": 2, "credits": 2}
+    state = optimizer.full_state_dict()["state"]
+    for index, param in enumerate(model.parameters()):
+        slope = slopes(param).cpu()
+        master = torch.full_like(slope, -2 - 2**-11)
+        expected = {"step": torch.tensor(2.0), "exp_avg": slope, "exp_avg_sq": slope.square()}
+        assert_identical(
+            state[index], expected | ({} if param.dim() == 1 else {"master_weight": master})
+        )
+        assert torch.equal(param.cpu(), master.to(param.dtype))

@@ -1,0 +1,275 @@
+"""shard=True: partial gradients cannot be read, and neither can half-gathered weights."""
+
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from support.late_group import late_group
+from support.oracle import WIDTH, ZEROING_STYLES, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.ranks import on_ranks
+from support.stepping import BUILDERS, Lockstep, assert_identical, both_optimizers, fused
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from gradbuf import _arrival
+from gradbuf._slices import Slice
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("shape", [(), (5,), (3, 4), (2, 1, 3, 2)], ids=str)
+def test_boxes_cover_a_slice_in_any_memory_order(shape):
+    for order in itertools.permutations(range(len(shape))):
+        whole = torch.empty_permuted(shape, order).copy_(
+            torch.arange(torch.Size(shape).numel()).view(shape)
+        )
+        for start, stop in itertools.combinations_with_replacement(range(whole.numel() + 1), 2):
+            part = Slice.of(whole, start, stop)
+            flat = part.cut(whole)
+            assert torch.equal(flat, whole.as_strided((stop - start,), (1,), start))
+            boxes = list(part.boxes(flat))
+            assert sum(box.numel() for _, box in boxes) == stop - start
+            for corner, box in boxes:
+                region = tuple(
+                    slice(at, at + size) for at, size in zip(corner, box.shape, strict=True)
+                )
+                assert torch.equal(whole[region], box)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("zeroing", ZEROING_STYLES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_syncs_without_zeroing_between_them(rank, zeroing, dtype):
+    def program(model, step):
+        loss_of(model(batch(rank, step), [0, 1, 2])).backward()
+        loss_of(model(batch(rank, step + 10), [0, 3 + rank.index])).backward()
+        if rank.index == step % 2:
+            with model.no_sync():
+                loss_of(model(batch(rank, step + 20), [1])).backward()
+        model.finish_grad_sync()
+        model.finish_grad_sync()
+
+    # One bucket, so that the ranks' shards cut through parameters.
+    module = Stack(dtype=dtype)
+    module.extra = nn.Parameter(torch.zeros(200))
+    Twins(rank, module, "sharded", bucket_cap_mb=1).train(program, zeroing=zeroing)
+
+
+@on_ranks(2)
+def test_buckets_are_reduce_scattered_during_backward(rank):
+    model, group, counts = wrap(Stack().to(rank.device), "sharded"), late_group(), []
+    for _ in range(2):
+        before, all_reduces = group.reduce_scatters, group.all_reduces
+        x = in_backward(model(batch(rank), [0]), lambda: counts.append(group.reduce_scatters))
+        loss_of(model(x, [1 + rank.index])).backward()
+    assert counts[1] - before == 5 and group.all_reduces == all_reduces
+
+
+@on_ranks(2)
+def test_a_comm_hook_works_with_sharding(rank):
+    pair = Lockstep(rank, Stack(), fused, shard=True)
+    pair.model.register_comm_hook(None, default_hooks.allreduce_hook)
+    for step in range(2):
+        for model in (pair.model, pair.plain):
+            loss_of(model(batch(rank, step + 10))).backward()
+        pair.step(lambda model, step=step: loss_of(model(batch(rank, step))))
+    pair.check()
+
+
+def unscale(model):
+    scaler = torch.amp.GradScaler(model.device.type)
+    scaler.scale(torch.ones((), device=model.device))
+    scaler.unscale_(torch.optim.SGD(model.parameters()))
+
+
+READERS = {
+    "clip_grad_norm_": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1),
+    "clip_grad_value_": lambda model: nn.utils.clip_grad_value_(model.parameters(), 1),
+    "GradScaler": unscale,
+    "an optimizer": lambda model: torch.optim.SGD(model.parameters()).step(),
+    "a logger": lambda model: model.layers[0].weight.grad.data.norm(),
+    "a product": lambda model: model.layers[0].weight.grad.mul_(2),
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reader", READERS)
+def test_using_a_partial_grad_raises(rank, reader):
+    model = wrap(Stack().to(rank.device), "sharded")
+    loss_of(model(batch(rank))).backward()
+    with pytest.raises(
+        RuntimeError, match=r"'layers.0.weight' is sharded.*max_grad_norm.*loss_scale"
+    ):
+        READERS[reader](model)
+    assert "sharded gradient" in repr(model.layers[0].weight.grad)
+    assert model.report().cast_bytes == 0
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("foreach", [False, True])
+def test_zeroing_in_place_through_an_optimizer(rank, foreach):
+    model = wrap(Stack().to(rank.device), "sharded")
+    loss_of(model(batch(rank))).backward()
+    torch.optim.SGD(model.parameters(), foreach=foreach).zero_grad(set_to_none=False)
+    assert not any(param.grad is None or param.main_grad.any() for param in model.parameters())
+
+
+@on_ranks(2)
+def test_what_sharding_refuses(rank):
+    model = wrap(nn.Conv2d(3, 4, 3).to(rank.device))
+    with model.join(), pytest.raises(RuntimeError, match=r"not possible under join\(\)"):
+        fused(model.parameters(), shard=True)
+    optimizer = fused(model.parameters(), shard=True)
+    with pytest.raises(RuntimeError, match=r"join\(\) is not possible with shard=True"):
+        model.join()
+    with pytest.raises(RuntimeError, match="Give shard=True to all optimizers"):
+        fused(model.parameters())
+    model.to(memory_format=torch.channels_last)
+    with pytest.raises(RuntimeError, match="memory format of 'weight' changed"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_two_sharded_optimizers_on_one_wrapper(rank):
+    models = [wrap(copy.deepcopy(m).to(rank.device), bucket_cap_mb=1) for m in [Stack()] * 2]
+    params = list(models[1].parameters())
+    optimizers = [
+        [fused(models[0].parameters())],
+        [fused(part, shard=True, overlap_gather=True) for part in (params[::2], params[1::2])],
+    ]
+    for step, (model, own) in itertools.product(range(3), zip(models, optimizers, strict=True)):
+        loss_of(model(batch(rank, step))).backward()
+        for optimizer in own:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_identical(models[1].state_dict(), models[0].state_dict())
+
+
+def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None):
+    """Returns a model whose weights are noise until they are awaited, and a twin that is done."""
+    models = []
+    for overlap, inner in ((False, copy.deepcopy(module)), (True, module)):
+        model = wrap(inner.to(rank.device), "late")
+        optimizer = BUILDERS[kind](model.parameters(), shard=True, overlap_gather=overlap)
+        model.kept = prepare(model)
+        sum(param.square().sum() for param in model.parameters()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        models.append(model)
+    return models[::-1]
+
+
+def in_flight(module):
+    return [id(param) in _arrival._waits for param in module.parameters()]
+
+
+def saved_and_loaded(value):
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+WEIGHT_READERS = {
+    "forward": lambda model, x: model(x),
+    "the bare module": lambda model, x: model.module(x),
+    "a layer's forward method": lambda model, x: model.layers[3].forward(x),
+    "state_dict": lambda model, x: model.state_dict(),
+    ".data": lambda model, x: model.layers[4].weight.data,
+    "a list of weights": lambda model, x: torch._foreach_mul(list(model.parameters()), 2),
+    "a keyword": lambda model, x: torch.add(x, other=model.layers[5].bias),
+    "tolist": lambda model, x: model.layers[2].bias.tolist(),
+    "deepcopy": lambda model, x: copy.deepcopy(model).module(x),
+    "pickle": lambda model, x: saved_and_loaded(model.module)(x),
+    "the compiled wrapper": lambda model, x: torch.compile(model, backend="eager")(x),
+    "compiled behind our back": lambda model, x: torch.compile(model.module, backend="eager")(x),
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reader", WEIGHT_READERS)
+def test_every_reader_waits_for_the_gather(rank, reader):
+    model, done = after_overlapped_step(rank, Stack())
+    assert any(in_flight(model))
+    results = [WEIGHT_READERS[reader](one, batch(rank)) for one in (model, done)]
+    assert_identical(*results)
+    assert_identical(model.state_dict(), done.state_dict())
+    assert all(type(param) is nn.Parameter for param in model.parameters())
+
+
+@on_ranks(2)
+@both_optimizers
+def test_forward_waits_bucket_by_bucket(rank, kind):
+    model, _ = after_overlapped_step(rank, Stack(), kind)
+    model(batch(rank), [0, 1])
+    assert in_flight(model) == [False] * 4 + [True] * 8
+
+
+@on_ranks(2)
+def test_an_alias_from_before_the_step_is_whole_when_it_returns(rank):
+    model, done = after_overlapped_step(rank, Stack(), prepare=lambda m: m.layers[2].state_dict())
+    assert in_flight(model) == [True] * 4 + [False] * 2 + [True] * 6
+    assert_identical(model.kept, done.kept)
+
+
+class Opaque(nn.Linear):
+    """Reads its weights as a C++ extension does, unseen by __torch_function__."""
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunctionSubclass():
+            return super().forward(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.inner(x).tanh()
+
+
+def compiled_in_place(block):
+    block.compile(backend="eager", fullgraph=True)
+    return block
+
+
+BLOCKS = {
+    "extension": lambda block: Opaque(WIDTH, WIDTH),
+    "script": torch.jit.script,
+    "torch.compile": lambda block: torch.compile(block, backend="eager", fullgraph=True),
+    "Module.compile": compiled_in_place,
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("style", BLOCKS)
+def test_blocks_that_python_cannot_see_into(rank, style):
+    results = []
+    for overlap in (False, True):
+        torch.manual_seed(0)
+        blocks = [BLOCKS[style](Block()) for _ in range(3)]
+        model = wrap(nn.Sequential(*blocks).to(rank.device), "late")
+        optimizer = fused(model.parameters(), shard=True, overlap_gather=overlap)
+        for step in range(3):
+            # Guards that the compiler saw would make it compile again.
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                loss_of(model(batch(rank, step))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert any(in_flight(model)) == (overlap and style != "script")
+        results.append(copy.deepcopy(model.module)(batch(rank)))
+    assert_identical(*results)
+
+
+@on_ranks(2)
+def test_deleting_the_wrapper_leaves_an_ordinary_model(rank):
+    model, done = after_overlapped_step(rank, Stack())
+    module = model.module
+    del model
+    assert not any(in_flight(module))
+    assert_identical(module.state_dict(), done.module.state_dict())
+    weight = module.layers[0].weight
+    assert weight.untyped_storage().nbytes() == weight.nbytes
+    loss_of(module(batch(rank))).backward()
+    assert type(weight.grad) is torch.Tensor
