@@ -8,31 +8,36 @@ namespace {
 // Enough independent sums to hide the latency of an addition.
 constexpr int kLanes = 32;
 
-// The compiler vectorises this for whichever target it is inlined into.
-[[gnu::always_inline]] inline BlockNorm norm_by_lanes(
-    const float* grad, int64_t numel, float factor) {
+// In elements. The processor's own prefetcher stops at each page boundary.
+constexpr int64_t kPrefetch = 512;
+
+// Adds up the lanes, and then the elements that did not fill a set of them.
+BlockNorm finish_norm(
+    const float* lanes, int32_t zeros, const float* rest, int64_t numel, float factor) {
+  float squares = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    squares += lanes[lane];
+  }
+  for (int64_t i = 0; i < numel; ++i) {
+    const float value = rest[i] * factor;
+    squares += value * value;
+    zeros += rest[i] == 0;
+  }
+  return {squares, static_cast<float>(zeros)};
+}
+
+BlockNorm norm_portable(const float* grad, int64_t numel, float factor) {
   float squares[kLanes] = {};
-  int32_t zeros[kLanes] = {};
+  int32_t zeros = 0;
   int64_t i = 0;
   for (; i + kLanes <= numel; i += kLanes) {
-#pragma GCC unroll 32
     for (int lane = 0; lane < kLanes; ++lane) {
       const float value = grad[i + lane] * factor;
       squares[lane] += value * value;
-      zeros[lane] += grad[i + lane] == 0;
+      zeros += grad[i + lane] == 0;
     }
   }
-  BlockNorm total{0, 0};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    total.squares += squares[lane];
-    total.zeros += static_cast<float>(zeros[lane]);
-  }
-  for (; i < numel; ++i) {
-    const float value = grad[i] * factor;
-    total.squares += value * value;
-    total.zeros += grad[i] == 0;
-  }
-  return total;
+  return finish_norm(squares, zeros, grad + i, numel - i, factor);
 }
 
 template <Source dtype>
@@ -57,16 +62,48 @@ void adamw_portable(AdamRow row, AdamCoefficients c, int64_t begin, int64_t end)
 
 #ifdef GRADBUF_AVX2
 
+// An address past the end is harmless here, but as a pointer it would be undefined.
+template <typename Element>
+void prefetch(const Element* at) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kPrefetch * sizeof(Element)));
+}
+
 GRADBUF_AVX2 BlockNorm norm_avx2(const float* grad, int64_t numel, float factor) {
-  return norm_by_lanes(grad, numel, factor);
+  __m256 squares[kLanes / 8] = {};
+  __v8si zeros = {};
+  int64_t i = 0;
+  for (; i + kLanes <= numel; i += kLanes) {
+    prefetch(grad + i);
+    prefetch(grad + i + 16);
+#pragma GCC unroll 4
+    for (int part = 0; part < kLanes / 8; ++part) {
+      const __m256 values = _mm256_loadu_ps(grad + i + 8 * part);
+      const __m256 scaled = values * factor;
+      squares[part] += scaled * scaled;
+      zeros -= values == 0;
+    }
+  }
+  float lanes[kLanes];
+  int32_t count = 0;
+  for (int part = 0; part < kLanes / 8; ++part) {
+    _mm256_storeu_ps(lanes + 8 * part, squares[part]);
+    count += zeros[2 * part] + zeros[2 * part + 1];
+  }
+  return finish_norm(lanes, count, grad + i, numel - i, factor);
 }
 
 template <Source dtype>
 GRADBUF_AVX2 void adamw_avx2(AdamRow row, AdamCoefficients c, int64_t begin, int64_t end) {
   int64_t i = begin;
   for (; i + 8 <= end; i += 8) {
+    prefetch(row.grad + i);
+    prefetch(row.exp_avg + i);
+    prefetch(row.exp_avg_sq + i);
+    prefetch(row.master + i);
     __m256 master = load8<dtype>(row.weight, i);
     if constexpr (dtype != Source::kFloat) {
+      prefetch(static_cast<const uint16_t*>(row.weight) + i);
       const __m256 kept = _mm256_loadu_ps(row.master + i);
       const __m256 unedited = _mm256_cmp_ps(round8_to<dtype>(kept), master, _CMP_EQ_OQ);
       master = _mm256_blendv_ps(master, kept, unedited);
@@ -113,7 +150,7 @@ BlockNorm block_norm([[maybe_unused]] Isa isa, const float* grad, int64_t numel,
     return norm_avx2(grad, numel, factor);
   }
 #endif
-  return norm_by_lanes(grad, numel, factor);
+  return norm_portable(grad, numel, factor);
 }
 
 void adamw(

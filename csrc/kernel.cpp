@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/TensorIterator.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 
@@ -57,6 +58,20 @@ void run_on_torch_threads(
         run(begin, begin + numel);
       },
       grain);
+}
+
+at::Tensor prefer_huge_pages(const at::Tensor& dense) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+  const auto address = reinterpret_cast<uintptr_t>(dense.const_data_ptr());
+  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (address + dense.nbytes()) / kHugePage * kHugePage;
+  if (dense.is_cpu() && begin < end) {
+    // Only advice, so a refusal changes nothing.
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  }
+#endif
+  return dense;
 }
 
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {

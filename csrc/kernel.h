@@ -25,6 +25,9 @@ Source source_of(at::ScalarType dtype);
 void run_on_torch_threads(
     const at::Tensor& dense, int64_t grain, c10::function_ref<void(int64_t, int64_t)> run);
 
+// For long-lived memory that nothing has touched yet. It spares the CPU kernels TLB misses.
+at::Tensor prefer_huge_pages(const at::Tensor& dense);
+
 bool same_layout(const at::Tensor& a, const at::Tensor& b);
 
 // Returns `src` itself if a kernel can read it for `dst`, and otherwise an fp32 copy that it can.

@@ -31,6 +31,7 @@ void bind_kernels(py::module_& module) {
             return kernel.run(writes);
           },
           WithoutGil());
+  module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("has_avx2", [] { return best_isa() == Isa::kAvx2; });
   module.def("cpu_kernel", [](bool portable) -> std::shared_ptr<Kernel> {
     return std::make_shared<CpuKernel>(portable ? Isa::kPortable : best_isa());
@@ -51,6 +52,7 @@ void bind_kernels(py::module_& module) {
 
 void bind_step_kernels(py::module_& module) {
   module.def("step_table", &step_table, WithoutGil());
+  module.def("unfit_adam_rows", &unfit_adam_rows);
   module.def("cpu_norm", &cpu_norm, WithoutGil());
   module.def("cpu_adamw", &cpu_adamw, WithoutGil());
   module.attr("CPU_STEP_BLOCK") = kStepBlock;

@@ -72,6 +72,24 @@ std::pair<at::Tensor, int64_t> step_table(
   return {table.to(device, at::kLong, /*non_blocking=*/true), blocks};
 }
 
+std::vector<size_t> unfit_adam_rows(
+    const std::vector<std::array<std::optional<at::Tensor>, 5>>& rows) {
+  std::vector<size_t> unfit;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto& row = rows[i];
+    bool fit = true;
+    for (size_t column = 1; column < row.size() && fit; ++column) {
+      const Source dtype = row[column] ? source_of(row[column]->scalar_type()) : Source::kNone;
+      fit = (column == 1 ? dtype != Source::kNone : dtype == Source::kFloat) &&
+          row[column]->device() == row[0]->device() && same_layout(*row[column], *row[0]);
+    }
+    if (!fit || (row[1]->scalar_type() == at::kFloat && !row[1]->is_same(*row[2]))) {
+      unfit.push_back(i);
+    }
+  }
+  return unfit;
+}
+
 at::Tensor cpu_norm(
     bool portable, const at::Tensor& table, int64_t blocks, const at::Tensor& factor) {
   const at::Tensor partials = at::empty({blocks, 2}, at::kFloat);

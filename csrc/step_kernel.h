@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
+#include <optional>
 #include <vector>
 
 #include "cpu_step.h"
@@ -17,6 +19,10 @@ namespace gradbuf {
 // table owns nothing, so the caller keeps them until the kernel is enqueued.
 std::pair<at::Tensor, int64_t> step_table(
     const std::vector<std::vector<at::Tensor>>& columns, int64_t block_numel);
+
+// The rows of (gradient, weight, master, exp_avg, exp_avg_sq) that AdamW's kernel cannot take.
+std::vector<size_t> unfit_adam_rows(
+    const std::vector<std::array<std::optional<at::Tensor>, 5>>& rows);
 
 // As launch() in kernels/norm.py and kernels/adamw.py, for tables with blocks of kStepBlock.
 at::Tensor cpu_norm(

@@ -73,7 +73,8 @@ class GradBuffer:
         device = self._entries[0].param.device
         # Generation often runs in inference mode, whose tensors could not be written later.
         with torch.inference_mode(False):
-            return torch.zeros(numel, dtype=torch.float32, device=device)
+            memory = torch.empty(numel, dtype=torch.float32, device=device)
+            return _C.prefer_huge_pages(memory).zero_()
 
     def _equip(self, bucket: _layout.BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
         for slot, main_grad in zip(bucket.slots, main_grads, strict=True):

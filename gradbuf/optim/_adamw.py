@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from gradbuf import _C
 from gradbuf._backends import DTYPES
 from gradbuf._inventory import is_dense
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
@@ -87,7 +88,7 @@ class AdamW(MainGradOptimizer):
         super()._start(skipped_steps)
         # Each state's "step" is a view of this, so that one operation advances them all.
         self._steps = torch.empty(0, device="cpu")
-        self._step_views: dict[torch.Tensor, tuple[int, torch.Tensor]] = {}
+        self._step_views: dict[int, tuple[int, torch.Tensor]] = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -127,30 +128,43 @@ class AdamW(MainGradOptimizer):
 
     def _update(self, work: Work, verdict: Verdict) -> None:
         device = verdict.proceed.device
-        self._reserve_steps(work, device)
-        by_dtype: dict[torch.dtype, list[tuple[tuple[int, int], AdamRow]]]
-        by_dtype = collections.defaultdict(list)
+        states = [self.state[piece.param] for _, piece in work]
+        rows = []
+        for (_, piece), state in zip(work, states, strict=True):
+            weight, get = piece.weight, state.get
+            rows.append(
+                AdamRow(
+                    piece.grad,
+                    weight,
+                    get(_state.MASTER, weight),
+                    get("exp_avg"),
+                    get("exp_avg_sq"),
+                )
+            )
         copied = []
-        for group, piece in work:
-            state = self.state[piece.param]
-            weight = piece.weight
-            row = self._row(piece, weight, state)
-            if row.weight is not weight:
-                copied.append((weight, row.weight))
-            by_dtype[weight.dtype].append(((group, self._step_index(piece.param, state)), row))
-        places = [place for rows in by_dtype.values() for place, _ in rows]
+        for index in _C.unfit_adam_rows(rows):
+            weight = rows[index].weight
+            rows[index] = self._fit_row(work[index][1], states[index])
+            if rows[index].weight is not weight:
+                copied.append((weight, rows[index].weight))
+        by_dtype = collections.defaultdict(list)
+        for index, row in enumerate(rows):
+            by_dtype[row.weight.dtype].append(index)
+        counters = self._step_indices(work, states, device)
+        places = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
         proceed = verdict.proceed.float()
         coefficients = self._advance(places, proceed, verdict.factor)
 
         kernels = _kernels.select(device)
-        parts = coefficients.split([len(rows) for rows in by_dtype.values()])
-        for rows, part in zip(by_dtype.values(), parts, strict=True):
-            kernels.adamw([row for _, row in rows], part, proceed)
+        parts = coefficients.split([len(indices) for indices in by_dtype.values()])
+        for indices, part in zip(by_dtype.values(), parts, strict=True):
+            kernels.adamw([rows[index] for index in indices], part, proceed)
         for weight, dense in copied:
             weight.copy_(dense)
 
-    def _row(self, piece: Piece, weight: torch.Tensor, state: dict[str, Any]) -> AdamRow:
-        grad = piece.grad
+    def _fit_row(self, piece: Piece, state: dict[str, Any]) -> AdamRow:
+        """Makes state that is missing, and converts what was loaded, moved or left behind."""
+        grad, weight = piece.grad, piece.weight
         if weight.dtype not in DTYPES:
             raise ValueError(
                 f"gradbuf: '{piece.name}' has become {weight.dtype}, and AdamW takes float32, "
@@ -170,18 +184,23 @@ class AdamW(MainGradOptimizer):
         master = state.get(_state.MASTER, weight)
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 
-    def _reserve_steps(self, work: Work, device: torch.device) -> None:
-        if self._steps.device != device or any(p.param not in self._step_views for _, p in work):
-            params = list(self._params())
-            self._steps = torch.zeros(len(params), dtype=torch.float32, device=device)
-            self._step_views = dict(zip(params, enumerate(self._steps.unbind()), strict=True))
-
-    def _step_index(self, param: torch.Tensor, state: dict[str, Any]) -> int:
-        index, view = self._step_views[param]
-        if (count := state.get("step", 0)) is not view:
-            on_device = torch.is_tensor(count) and count.device == view.device
-            state["step"] = view.copy_(count) if on_device else view.fill_(float(count))
-        return index
+    def _step_indices(
+        self, work: Work, states: list[dict[str, Any]], device: torch.device
+    ) -> list[int]:
+        if self._steps.device != device or any(
+            id(p.param) not in self._step_views for _, p in work
+        ):
+            ids = list(map(id, self._params()))
+            self._steps = torch.zeros(len(ids), dtype=torch.float32, device=device)
+            self._step_views = dict(zip(ids, enumerate(self._steps.unbind()), strict=True))
+        indices = []
+        for (_, piece), state in zip(work, states, strict=True):
+            index, view = self._step_views[id(piece.param)]
+            if (count := state.get("step", 0)) is not view:
+                on_device = torch.is_tensor(count) and count.device == device
+                state["step"] = view.copy_(count) if on_device else view.fill_(float(count))
+            indices.append(index)
+        return indices
 
     def _advance(
         self, places: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor

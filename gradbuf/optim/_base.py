@@ -162,7 +162,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             if engine.weights is not None:
                 engine.weights.adopt()
         work = list(self._pieces_to_update())
-        for number, piece in work:
+        for number, piece in work if self._held or self._options.shard else ():
             if self._held.get(piece.param) is not piece.slice:
                 self._hold(piece, self.param_groups[number])
         return work

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from gradbuf import _C
 from gradbuf._slices import Slice
 from gradbuf.optim._binding import Piece
 
@@ -81,7 +82,7 @@ def laid_out(value: torch.Tensor, piece: Piece, key: str) -> torch.Tensor:
             f"gradbuf: the optimizer's {key} for '{piece.name}' has shape {tuple(value.shape)}, "
             f"and must have {tuple(grad.shape)}."
         )
-    return grad.new_empty_strided(grad.shape, grad.stride()).copy_(value)
+    return _C.prefer_huge_pages(grad.new_empty_strided(grad.shape, grad.stride())).copy_(value)
 
 
 def gathered(value: torch.Tensor, piece: Piece) -> torch.Tensor:
