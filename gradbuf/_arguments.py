@@ -72,8 +72,8 @@ def check_supported(module: object, mixed_precision: object, lazy_bucket_allocat
         )
     if lazy_bucket_allocation:
         raise ValueError(
-            "gradbuf: lazy_bucket_allocation is not supported, because main_grad always exists. "
-            "Leave it out."
+            "gradbuf: lazy_bucket_allocation is not supported. To free the buffer between steps, "
+            "call release_grad_buffer()."
         )
 
 
