@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from harness import Clock, Result, gpt2_shapes, hardware, main, summarise
+from harness import Clock, Result, device_ms, gpt2_shapes, hardware, main, summarise
 from torch import nn
 
 import gradbuf
@@ -73,6 +73,9 @@ def measure(
     weights = [torch.randn(shape, device=device).mul(0.02).bfloat16() for shape in shapes]
     grads = [torch.randn_like(weight) for weight in weights]
     builders = {"gradbuf AdamW": AdamW, "MixedPrecisionOptimizer(fused AdamW)": around_torch}
+    if clock is device_ms:
+        # It waits for the norm, so the host cannot run ahead of it.
+        del builders["MixedPrecisionOptimizer(fused AdamW)"]
     if dist.get_world_size() > 1:
         builders["gradbuf AdamW, shard=True, with its gather"] = functools.partial(
             AdamW, shard=True

@@ -30,6 +30,8 @@ class WrapperHost {
   virtual void place(const std::vector<size_t>& slots) = 0;
   // Gives all buckets memory again, through Reducer::refill_bucket().
   virtual void restore_memory() = 0;
+  // These slots' stand-ins are no longer their `.grad`. Replaces those that the user has kept.
+  virtual void renew_stand_ins(const std::vector<size_t>& slots) = 0;
   // Whether the gradient that a direct writer returned is a placeholder to be dropped.
   virtual bool returned_dummy(size_t slot) = 0;
   virtual std::unique_ptr<StagedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket>) = 0;

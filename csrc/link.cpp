@@ -152,7 +152,9 @@ at::Tensor Link::wait(const Transfer& transfer) {
     stall_->failed(round_, error.what());
     throw;
   }
-  unfinished_.erase(std::find(unfinished_.begin(), unfinished_.end(), transfer.work));
+  // Waiting twice is harmless, as after a Ctrl-C between the wait and the caller's note of it.
+  unfinished_.erase(
+      std::remove(unfinished_.begin(), unfinished_.end(), transfer.work), unfinished_.end());
   return transfer.tensor;
 }
 

@@ -101,11 +101,9 @@ void bind_reducer(py::module_& module) {
       .def(
           "shard",
           [](Reducer& self, size_t slot, at::Tensor stand_in, int64_t begin, int64_t end) {
-            self.slot(slot).shard(std::move(stand_in), begin, end);
+            self.slot(slot).shard({std::move(stand_in), begin, end});
           })
-      .def("accompany", [](Reducer& self, const Reducer& other) { self.companion = other.route(); })
-      .def_property_readonly("has_history", &Reducer::has_history)
-      .def_property_readonly("stepped_since_last_pass", &Reducer::stepped_since_last_pass)
+      .def_property_readonly("backwards", &Reducer::backwards)
       .def("count_update", &Reducer::count_update)
       .def_property_readonly("passes", &Reducer::passes);
   bind_flag<&Reducer::require_sync>(reducer, "require_sync");
@@ -128,6 +126,7 @@ void bind_sequencer(py::module_& module) {
                 device);
           }))
       .def("add", &Sequencer::add, WithoutGil())
+      .def("pair", &Sequencer::pair, WithoutGil())
       .def("retire", &Sequencer::retire, WithoutGil())
       .def("shut_down", &Sequencer::shut_down, WithoutGil())
       .def("abort_failed_round", &Sequencer::abort_failed_round, WithoutGil())
@@ -137,7 +136,7 @@ void bind_sequencer(py::module_& module) {
       .def("check_idle", &Sequencer::check_idle, WithoutGil())
       .def("drop_memory", &Sequencer::drop_memory, WithoutGil())
       .def_static("finish", &Sequencer::finish, WithoutGil())
-      .def_static("abort", &Sequencer::abort, WithoutGil())
+      .def("abort", &Sequencer::abort, WithoutGil())
       .def("rehearse", &Sequencer::rehearse, WithoutGil())
       .def("sum", &Sequencer::sum, WithoutGil())
       .def("gather_shards", &Sequencer::gather_shards, WithoutGil())

@@ -58,6 +58,9 @@ class PythonWrapperHost final : public WrapperHost {
   void restore_memory() override {
     engine_.call("restore_memory");
   }
+  void renew_stand_ins(const std::vector<size_t>& slots) override {
+    engine_.call("renew_stand_ins", slots);
+  }
   bool returned_dummy(size_t slot) override {
     return engine_.call<bool>("returned_dummy", slot);
   }

@@ -46,9 +46,9 @@ class Reducer {
   std::atomic<bool> has_buffers{false};
   std::atomic<bool> sharded{false};
   std::atomic<Joining> joining{Joining::kNo};
-  // The other reducer of a wrapper with experts. Each takes part in the other's backward passes,
-  // and drops its gradients with it.
+  // A wrapper with experts has two reducers; see Note [Experts follow].
   Route companion;
+  bool experts = false;
 
   Life life() const {
     return life_;
@@ -69,11 +69,8 @@ class Reducer {
     return passes_;
   }
 
-  bool has_history() const {
-    return has_history_;
-  }
-  bool stepped_since_last_pass() const {
-    return passes_at_update_ == passes_;
+  int64_t backwards() const {
+    return backwards_;
   }
   const Route& route() const {
     return route_;
@@ -124,6 +121,7 @@ class Reducer {
   void open_for_backward();
   // `in_backward`: gradients may still come.
   void join_round(bool in_backward);
+  void join_to_abort();
   void reached_output() {
     queue_.follow_current_stream();
   }
@@ -153,6 +151,7 @@ class Reducer {
   }
   at::ScalarType grad_dtype(size_t slot) const;
   void require_memory();
+  void retire_kept_stand_ins();
   void place_provisionally(Slot& slot);
   void open(Pass pass, bool before_any_layer);
   void expect_gradients(bool cautious);
@@ -175,7 +174,7 @@ class Reducer {
   Route route_;
 
   std::atomic<Life> life_{Life::kLive};
-  std::atomic<int64_t> passes_{0}, passes_at_update_{0};
+  std::atomic<int64_t> passes_{0}, backwards_{0}, passes_at_update_{0};
   std::atomic<int32_t> updates_{0};
   OutputMarks marks_;
   Window window_;

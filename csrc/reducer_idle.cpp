@@ -93,6 +93,18 @@ void Reducer::release() {
   host_.reset();
 }
 
+void Reducer::retire_kept_stand_ins() {
+  std::vector<size_t> taken_away;
+  for (size_t i = 0; i < slots_.size() && sharded; ++i) {
+    if (slots_[i].stand_in_taken_away()) {
+      taken_away.push_back(i);
+    }
+  }
+  if (!taken_away.empty()) {
+    host_->renew_stand_ins(taken_away);
+  }
+}
+
 bool Reducer::trainable() const {
   return std::any_of(
       slots_.begin(), slots_.end(), [](const Slot& slot) { return slot.param().requires_grad(); });
@@ -136,6 +148,7 @@ void Reducer::zero() {
     slot.unshare_old_grad();
     slot.mark_zeroed();
   }
+  retire_kept_stand_ins();
   for (const Bucket& bucket : buckets_) {
     if (bucket.flat.defined()) {
       bucket.flat.zero_();

@@ -50,6 +50,7 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   tap_parameters();
   const bool was_unsynced = window_.unsynced();
   const bool new_window = window_.enter(slots_);
+  retire_kept_stand_ins();
   // First for all slots: one parameter's old `.grad` may have been handed to another.
   for (Slot& slot : slots_) {
     slot.unshare_old_grad();
@@ -57,7 +58,7 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   for (Slot& slot : slots_) {
     place_provisionally(slot);
     if (slot.placed()) {
-      slot.open(queue_, before_any_layer, shares_);
+      slot.open(queue_, before_any_layer, pass == Pass::kReading ? Shares() : shares_);
     }
   }
   queue_.flush();
@@ -92,6 +93,7 @@ void Reducer::expect_gradients(bool cautious) {
 }
 
 void Reducer::open_for_backward() {
+  ++backwards_;
   // As with torch's DDP, the forward decides. Without one, the flag does as it is now.
   const std::optional<bool> forward = marks_.sync_in_running_graph();
   open(forward.value_or(require_sync) ? Pass::kSync : Pass::kLocal, forward.has_value());
@@ -107,6 +109,14 @@ void Reducer::join_round(bool in_backward) {
     }
   }
   pass_ = Pass::kSync;
+}
+
+void Reducer::join_to_abort() {
+  if (pass_ != Pass::kSync) {
+    // Zeroing first leaves nothing in `.grad` for the pass to object to.
+    zero();
+    join_round(/*in_backward=*/false);
+  }
 }
 
 void Reducer::before_accumulate(size_t index) {

@@ -77,8 +77,11 @@ void Reducer::describe(const Section& section, int rank, Kind kind) {
     return;
   }
   section.left_out = kind == Kind::kJoined && joining == Joining::kNo;
-  section.updates[rank] = updates_;
-  section.window[rank] = window_.next(slots_);
+  // Experts may get no gradient in a window. Their dense reducer compares the ranks' steps.
+  if (!experts) {
+    section.updates[rank] = updates_;
+    section.window[rank] = window_.next(slots_);
+  }
   size_t checksum = has_buffers ? host_->buffer_checksum() : 0;
   for (size_t i = 0; i < slots_.size(); ++i) {
     section.use[i] = static_cast<int32_t>(slots_[i].use());

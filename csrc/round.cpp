@@ -238,6 +238,7 @@ Round::Outcome Round::close() {
     check_not_deleted(section.wanted, section.retired);
     if (section.wanted) {
       wanted.emplace_back(reducer, section);
+      outcome.took_part.push_back(roster_.reducers[i]);
       if (!scheduled(*reducer)) {
         unscheduled.push_back(reducer);
       }
@@ -246,7 +247,7 @@ Round::Outcome Round::close() {
       }
     }
   }
-  const bool keep = outcome.aborted_by.empty() && outcome.fault.empty();
+  const bool keep = !outcome.dropped();
 
   schedule(unscheduled, /*in_backward=*/false);
   if (keep) {
@@ -286,7 +287,6 @@ Round::Outcome Round::close() {
     if (reducer->pass() == Reducer::Pass::kSync) {
       reducer->zero();
       reducer->restart_counts();
-      outcome.discarded.push_back(reducer);
     } else if (reducer->pass() == Reducer::Pass::kLocal) {
       reducer->close_locally();
     }

@@ -39,9 +39,13 @@ class Round {
     bool peers_in_backward = false;
     bool peers_joined = false;
     std::vector<int> aborted_by;
-    std::vector<std::shared_ptr<Reducer>> discarded;
+    std::vector<std::shared_ptr<Reducer>> took_part;
     // If not empty, the ranks disagree. All of them know, and have dropped their gradients.
     std::string fault;
+
+    bool dropped() const {
+      return !aborted_by.empty() || !fault.empty();
+    }
   };
 
   Round(Kind kind, Roster& roster, Link& link, at::Device device);

@@ -32,6 +32,15 @@ void Sequencer::add(const std::shared_ptr<Reducer>& reducer) {
   roster_.order.insert(roster_.order.begin(), order.begin(), order.end());
 }
 
+void Sequencer::pair(Reducer& experts, Reducer& dense) {
+  const Entry entry(*this);
+  experts.experts = true;
+  experts.companion = dense.route();
+  dense.companion = experts.route();
+  // Note [Experts follow] needs this group to close after the dense one.
+  number_ = sequencers_made++;
+}
+
 void Sequencer::retire(Reducer& reducer) {
   reducer.retire();
   // The collector may run this on a thread that the lock's holder is waiting for, such as a comm
@@ -105,7 +114,6 @@ void Sequencer::become_idle() {
   phase_ = Phase::kIdle;
   round_.reset();
   watch_.reset();
-  to_discard_.clear();
   clock_ = 0;
   for (const auto& reducer : roster_.reducers) {
     if (reducer->life() == Reducer::Life::kRetired) {
@@ -179,13 +187,6 @@ void Sequencer::wait(const Transfer& transfer) {
   or_break([&] { link_.wait(transfer); });
 }
 
-void Sequencer::abort_failed_round() {
-  const Entry entry(*this);
-  if (phase_ == Phase::kRound && depth_ == 1 && !inside_backward()) {
-    run_round(Kind::kAbort);
-  }
-}
-
 // Without a backward. It takes over the round that a failed one left open.
 void Sequencer::take_up_round(Kind kind) {
   if (phase_ == Phase::kRound) {
@@ -195,10 +196,10 @@ void Sequencer::take_up_round(Kind kind) {
   }
 }
 
-Round::Outcome Sequencer::run_round(Kind kind) {
+void Sequencer::run_round(Kind kind) {
   take_up_round(kind);
   start_closing();
-  return close();
+  announce(close());
 }
 
 void Sequencer::serve_as_joined() {
@@ -258,7 +259,7 @@ void Sequencer::enter_backward(Reducer& reducer) {
   }
 }
 
-// A rank whose experts get no token must still send their buckets.
+// So that the buckets of experts that get no token on this rank still leave early.
 void Sequencer::enter_companion(const Reducer& reducer) {
   reducer.companion.deliver([](Sequencer& sequencer, Reducer& companion) {
     const Entry entry(sequencer);
@@ -266,17 +267,6 @@ void Sequencer::enter_companion(const Reducer& reducer) {
       sequencer.enter_backward(companion);
     }
   });
-}
-
-// An abort reaches only those groups of experts that the aborting rank is in.
-void Sequencer::discard_with_companion(Reducer& reducer) {
-  const Entry entry(*this);
-  if (phase_ == Phase::kRound) {
-    to_discard_.push_back(&reducer);
-  } else {
-    reducer.zero();
-    reducer.restart_counts();
-  }
 }
 
 void Sequencer::reached_output(Reducer& reducer) {
@@ -376,25 +366,17 @@ void Sequencer::start_closing() {
 Round::Outcome Sequencer::close() {
   Round::Outcome outcome;
   or_break([&] { outcome = round_->close(); });
-  for (const auto& reducer : roster_.reducers) {
-    if (std::count(to_discard_.begin(), to_discard_.end(), reducer.get()) > 0) {
-      reducer->zero();
-      reducer->restart_counts();
-    }
-  }
   become_idle();
-  for (const auto& reducer : outcome.discarded) {
-    reducer->companion.deliver([](Sequencer& sequencer, Reducer& companion) {
-      sequencer.discard_with_companion(companion);
-    });
-  }
+  return outcome;
+}
+
+void Sequencer::announce(const Round::Outcome& outcome) {
   TORCH_CHECK(outcome.fault.empty(), outcome.fault);
-  for (const auto& reducer : outcome.discarded) {
-    if (live(*reducer)) {
+  for (const auto& reducer : outcome.took_part) {
+    if (!outcome.aborted_by.empty() && live(*reducer) && !reducer->experts) {
       reducer->host().step_aborted(outcome.aborted_by);
     }
   }
-  return outcome;
 }
 
 } // namespace gradbuf

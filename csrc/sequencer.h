@@ -22,6 +22,8 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   // From Python.
   void add(const std::shared_ptr<Reducer>& reducer);
+  // Collective over the dense reducer's group. `experts` is one of ours.
+  void pair(Reducer& experts, Reducer& dense);
   void retire(Reducer& reducer);
   // Returns whether all collectives had been matched.
   bool shut_down();
@@ -36,9 +38,9 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void drop_memory(Reducer& reducer);
   // Reduces a tensor as a bucket would be. Collective.
   void rehearse(const at::Tensor& flat, at::ScalarType wire, bool sharded);
-  // Returns whether any rank has joined.
+  // These two take dense reducers. finish() returns whether any rank has joined.
   static bool finish(const std::vector<Member>& members);
-  static void abort(const std::vector<Member>& members);
+  void abort(Reducer& reducer);
   void serve_as_joined();
   void leave_join(Reducer& reducer, bool served);
   SyncRecord record(const Reducer& reducer);
@@ -71,19 +73,19 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void recover();
   void enter_backward(Reducer& reducer);
   void enter_companion(const Reducer& reducer);
-  void discard_with_companion(Reducer& reducer);
   void begin_round(Kind kind);
   void take_up_round(Kind kind);
   bool start_ending_backward();
   void start_closing();
   Round::Outcome close();
-  Round::Outcome run_round(Kind kind);
+  void announce(const Round::Outcome& outcome);
+  void run_round(Kind kind);
   void become_idle();
   template <typename Step>
   void or_break(Step&& step);
 
   // Sequencers are made by collective calls, so all ranks number shared ones in the same order.
-  const int64_t number_;
+  int64_t number_;
   const at::Device device_;
   // Recursive, since Python's collector may delete a wrapper in the middle of one of our callbacks.
   std::recursive_mutex mutex_;
@@ -94,8 +96,6 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   BackwardWatch watch_;
   Phase phase_ = Phase::kIdle;
   std::optional<Round> round_;
-  // Reducers whose companion has dropped its gradients while our round was still open.
-  std::vector<Reducer*> to_discard_;
   int32_t clock_ = 0;
   std::string broken_by_;
 };

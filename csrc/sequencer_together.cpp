@@ -1,25 +1,43 @@
 // What spans process groups: the end of a backward, finish_grad_sync() and abort_step(). Each
 // starts everything, for all groups, before it waits for anything.
+//
+// Note [Experts follow]
+// A wrapper's experts are reduced over smaller groups, which cannot tell what the others do. So the
+// dense reducer decides: whenever it has taken part in a round, so must the experts, and they drop
+// their gradients if it did.
 #include <algorithm>
 
 #include "sequencer.h"
 
 namespace gradbuf {
+namespace {
+
+template <typename Item>
+bool contains(const std::vector<Item>& items, const Item& item) {
+  return std::find(items.begin(), items.end(), item) != items.end();
+}
+
+// The wrapper's experts, if it has any.
+std::vector<Sequencer::Member> experts_of(const Reducer& dense) {
+  Sequencer::Member found{dense.companion.sequencer.lock(), dense.companion.reducer.lock()};
+  if (dense.experts || !found.first || !found.second || !live(*found.second)) {
+    return {};
+  }
+  return {found};
+}
+
+} // namespace
 
 // Takes sequencers through the same steps, in the order that all ranks share. An error in one group
 // must not leave the ranks of another waiting, so it is held back until the others are through.
 class Sequencer::Together {
+  using Sequencers = std::vector<std::shared_ptr<Sequencer>>;
+
  public:
-  explicit Together(std::vector<std::shared_ptr<Sequencer>> sequencers)
-      : sequencers_(std::move(sequencers)) {
-    std::sort(sequencers_.begin(), sequencers_.end(), [](const auto& a, const auto& b) {
-      return a->number_ < b->number_;
-    });
-    sequencers_.erase(std::unique(sequencers_.begin(), sequencers_.end()), sequencers_.end());
-  }
+  explicit Together(Sequencers sequencers) : sequencers_(in_order(std::move(sequencers))) {}
 
   static Together of(const std::vector<Member>& members) {
-    std::vector<std::shared_ptr<Sequencer>> sequencers;
+    Sequencers sequencers;
     for (const Member& member : members) {
       sequencers.push_back(member.first);
     }
@@ -33,23 +51,19 @@ class Sequencer::Together {
   // Keeps the sequencers for which `step` returns true.
   template <typename Step>
   void keep_if(Step step) {
-    std::vector<std::shared_ptr<Sequencer>> kept;
+    Sequencers kept;
     for (const auto& sequencer : sequencers_) {
-      try {
-        const Entry entry(*sequencer);
+      attempt(*sequencer, [&] {
         if (step(*sequencer)) {
           kept.push_back(sequencer);
         }
-      } catch (...) {
-        error_ = error_ ? error_ : std::current_exception();
-      }
+      });
     }
     sequencers_ = std::move(kept);
   }
 
-  // A round without a backward. `again(outcome)`: whether that group needs another.
-  template <typename Again>
-  void run_round(Kind kind, Again again) {
+  // Starts closing a round without a backward.
+  void start_round(Kind kind) {
     keep_if([kind](Sequencer& sequencer) {
       sequencer.take_up_round(kind);
       return true;
@@ -58,54 +72,151 @@ class Sequencer::Together {
       sequencer.start_closing();
       return true;
     });
-    keep_if([&again](Sequencer& sequencer) { return again(sequencer.close()); });
-    rethrow();
   }
 
-  void rethrow() const {
+  // Closes the rounds, and keeps the sequencers that have peers in backward. Raises the first
+  // error.
+  std::vector<Round::Outcome> close_rounds() {
+    Sequencers started = std::exchange(sequencers_, {}), closed;
+    std::vector<Round::Outcome> outcomes;
+    for (Sequencers due = started; !due.empty(); due = with_owing(std::move(due))) {
+      const std::shared_ptr<Sequencer> sequencer = due.front();
+      due.erase(due.begin());
+      const bool owed_only = !contains(started, sequencer) || contains(closed, sequencer);
+      const bool completed = attempt(*sequencer, [&] {
+        if (owed_only) {
+          start_owed_round(*sequencer);
+        }
+        outcomes.push_back(sequencer->close());
+        closed.push_back(sequencer);
+        settle_and_owe(outcomes.back());
+        if (!owed_only && outcomes.back().peers_in_backward) {
+          sequencers_.push_back(sequencer);
+        }
+      });
+      if (!completed) {
+        forget_owed([&](const Owed& owed) { return owed.experts.first == sequencer; });
+      }
+    }
+    for (size_t i = 0; i < closed.size(); ++i) {
+      attempt(*closed[i], [&] { closed[i]->announce(outcomes[i]); });
+    }
     if (error_) {
       std::rethrow_exception(error_);
     }
+    return outcomes;
   }
 
  private:
-  std::vector<std::shared_ptr<Sequencer>> sequencers_;
+  struct Owed {
+    Member experts;
+    bool dropped;
+  };
+
+  static Sequencers in_order(Sequencers sequencers) {
+    std::sort(sequencers.begin(), sequencers.end(), [](const auto& a, const auto& b) {
+      return a->number_ < b->number_;
+    });
+    sequencers.erase(std::unique(sequencers.begin(), sequencers.end()), sequencers.end());
+    return sequencers;
+  }
+
+  template <typename Step>
+  bool attempt(Sequencer& sequencer, Step step) {
+    try {
+      const Entry entry(sequencer);
+      step();
+      return true;
+    } catch (...) {
+      error_ = error_ ? error_ : std::current_exception();
+      return false;
+    }
+  }
+
+  Sequencers with_owing(Sequencers sequencers) const {
+    for (const Owed& owed : owed_) {
+      sequencers.push_back(owed.experts.first);
+    }
+    return in_order(std::move(sequencers));
+  }
+
+  void start_owed_round(Sequencer& sequencer) {
+    Kind kind = Kind::kFinish;
+    for (const auto& [experts, dropped] : owed_) {
+      if (experts.first.get() == &sequencer) {
+        sequencer.check_usable(*experts.second);
+        kind = dropped ? Kind::kAbort : kind;
+        dropped ? experts.second->join_to_abort()
+                : experts.second->join_round(/*in_backward=*/false);
+      }
+    }
+    sequencer.take_up_round(kind);
+    sequencer.start_closing();
+  }
+
+  void settle_and_owe(const Round::Outcome& outcome) {
+    const auto settled = [&](const Owed& owed) {
+      return contains(outcome.took_part, owed.experts.second);
+    };
+    for (const Owed& owed : owed_) {
+      if (owed.dropped && settled(owed)) {
+        owed.experts.second->zero();
+      }
+    }
+    forget_owed(settled);
+    for (const auto& reducer : outcome.took_part) {
+      for (const Member& experts : experts_of(*reducer)) {
+        owed_.push_back({experts, outcome.dropped()});
+      }
+    }
+  }
+
+  template <typename Which>
+  void forget_owed(Which which) {
+    owed_.erase(std::remove_if(owed_.begin(), owed_.end(), which), owed_.end());
+  }
+
+  Sequencers sequencers_;
+  std::vector<Owed> owed_;
   std::exception_ptr error_;
 };
 
 void Sequencer::task_ended(std::vector<std::shared_ptr<Sequencer>> sequencers) {
   Together together(std::move(sequencers));
   together.keep_if([](Sequencer& sequencer) { return sequencer.start_ending_backward(); });
-  together.keep_if([](Sequencer& sequencer) {
-    sequencer.close();
-    return false;
-  });
-  together.rethrow();
+  together.close_rounds();
 }
 
 bool Sequencer::finish(const std::vector<Member>& members) {
-  // First for all: it would take a pass that we open for one that a failed backward left.
-  for (const auto& [sequencer, reducer] : members) {
-    sequencer->check_idle(*reducer, "optimizer.step() or finish_grad_sync()");
+  std::vector<Member> all = members;
+  for (const Member& member : members) {
+    const std::vector<Member> experts = experts_of(*member.second);
+    all.insert(all.end(), experts.begin(), experts.end());
   }
+  // First for all: it would take a pass that we open for one that a failed backward left.
   std::vector<int64_t> passes;
+  for (const auto& [sequencer, reducer] : all) {
+    sequencer->check_idle(*reducer, "optimizer.step() or finish_grad_sync()");
+    passes.push_back(reducer->passes());
+  }
   for (const auto& [sequencer, reducer] : members) {
     const Entry entry(*sequencer);
-    passes.push_back(reducer->passes());
-    if (reducer->has_unsynced_gradients()) {
+    const std::vector<Member> experts = experts_of(*reducer);
+    if (reducer->has_unsynced_gradients() ||
+        (!experts.empty() && experts[0].second->has_unsynced_gradients())) {
       reducer->join_round(/*in_backward=*/false);
     }
   }
   bool aborted = false, joined = false;
   for (Together together = Together::of(members); !together.empty() && !aborted;) {
-    together.run_round(Kind::kFinish, [&](const Round::Outcome& outcome) {
+    together.start_round(Kind::kFinish);
+    for (const Round::Outcome& outcome : together.close_rounds()) {
       aborted = aborted || !outcome.aborted_by.empty();
       joined = joined || outcome.peers_joined;
-      return outcome.peers_in_backward;
-    });
+    }
   }
-  for (size_t i = 0; i < members.size() && !aborted; ++i) {
-    const auto& [sequencer, reducer] = members[i];
+  for (size_t i = 0; i < all.size() && !aborted; ++i) {
+    const auto& [sequencer, reducer] = all[i];
     const Entry entry(*sequencer);
     if (live(*reducer) && reducer->passes() == passes[i]) {
       reducer->catch_up_with_grad();
@@ -114,23 +225,28 @@ bool Sequencer::finish(const std::vector<Member>& members) {
   return joined;
 }
 
-void Sequencer::abort(const std::vector<Member>& members) {
-  for (const auto& [sequencer, reducer] : members) {
-    const Entry entry(*sequencer);
-    sequencer->check_usable(*reducer);
-    TORCH_CHECK(
-        sequencer->depth_ == 1 && !inside_backward(),
-        "gradbuf: abort_step() is not possible inside backward.");
-    for (const auto& other : sequencer->roster_.reducers) {
-      const bool in_step = other == reducer || other->pass() != Reducer::Pass::kNone;
-      if (in_step && other->pass() != Reducer::Pass::kSync && live(*other)) {
-        // Zeroing first leaves nothing in `.grad` for the pass to object to.
-        other->zero();
-        other->join_round(/*in_backward=*/false);
-      }
+void Sequencer::abort(Reducer& reducer) {
+  const Entry entry(*this);
+  check_usable(reducer);
+  TORCH_CHECK(
+      depth_ == 1 && !inside_backward(), "gradbuf: abort_step() is not possible inside backward.");
+  for (const auto& other : roster_.reducers) {
+    if ((other.get() == &reducer || other->pass() != Reducer::Pass::kNone) && live(*other)) {
+      other->join_to_abort();
     }
   }
-  Together::of(members).run_round(Kind::kAbort, [](const Round::Outcome&) { return false; });
+  Together together({shared_from_this()});
+  together.start_round(Kind::kAbort);
+  together.close_rounds();
+}
+
+void Sequencer::abort_failed_round() {
+  Together together({shared_from_this()});
+  together.keep_if([](const Sequencer& self) {
+    return self.phase_ == Phase::kRound && self.depth_ == 1 && !inside_backward();
+  });
+  together.start_round(Kind::kAbort);
+  together.close_rounds();
 }
 
 } // namespace gradbuf

@@ -47,8 +47,10 @@ Use Slot::use() const {
 
 at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
   const at::Tensor earlier = std::move(view_);
+  const int64_t start = bucket.storage_offset() + offset;
   view_ = independent_alias(
-      bucket.as_strided(param_.sizes(), grad_strides(param_), bucket.storage_offset() + offset));
+      geometry_ ? bucket.as_strided(geometry_->sizes(), geometry_->strides(), start)
+                : bucket.as_strided(param_.sizes(), grad_strides(param_), start));
   if (earlier.defined()) {
     view_.copy_(earlier);
   }
@@ -58,16 +60,12 @@ at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
 }
 
 void Slot::drop_memory() {
+  if (placed()) {
+    geometry_.emplace(view_);
+  }
   view_.reset();
   main_grad_.reset();
-  stand_in_.reset();
-}
-
-void Slot::shard(at::Tensor stand_in, int64_t begin, int64_t end) {
-  stand_in_ = std::move(stand_in);
-  owned_begin_ = begin;
-  owned_end_ = end;
-  fp32_grad_ = true;
+  shard_.stand_in.reset();
 }
 
 void Slot::release() {
@@ -108,6 +106,7 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
   if (!placed()) {
     return;
   }
+  reduced_ = reduced_ && has_grad();
   if (!has_grad() && (content_ != Content::kZero || written_since_settled())) {
     content_ = Content::kStale;
     if (direct_) {
@@ -143,7 +142,7 @@ void Slot::follow_param(WriteQueue& queue) {
       " on ", view_.device(), ". Move or resize the model before wrapping it, or wrap it again.");
   if (param_.is_non_overlapping_and_dense() && !same_layout(param_, view_)) {
     TORCH_CHECK(
-        !stand_in_.defined(), "gradbuf: the memory format of '", name_,
+        !shard_.stand_in.defined(), "gradbuf: the memory format of '", name_,
         "' changed after it was sharded. Convert the model before building the optimizer.");
     queue.flush();
     at::Tensor& grad = param_.mutable_grad();
@@ -162,6 +161,12 @@ void Slot::follow_param(WriteQueue& queue) {
 void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
   forget();
   reduced_ = reduced_ && has_grad();
+  TORCH_CHECK(
+      !reduced_ || shares.divisor == shares.ranks || !grad_replaced() || shard_.stand_in.defined(),
+      "gradbuf: the .grad of the expert '", name_,
+      "' was replaced after a sync, and may be either "
+      "this rank's gradient or the mean, which differ in scale. Edit the mean in place, or call "
+      "zero_grad_buffer() before you assign a gradient.");
   use_ = has_grad() ? Use::kUsed : Use::kNone;
   follow_param(queue);
   const at::Tensor& grad = param_.grad();
@@ -217,7 +222,11 @@ int64_t Slot::resume_factor(Shares shares) const {
   if (!reduced_) {
     return 1;
   }
-  return stands_in(param_.grad()) ? shares.divisor : shares.divisor / shares.ranks;
+  if (stands_in(param_.grad())) {
+    return shares.divisor;
+  }
+  // Nothing can be derived from a stand-in, so what replaced it is this rank's own gradient.
+  return grad_replaced() ? 1 : shares.divisor / shares.ranks;
 }
 
 // Turns the result of a sync into local sums that another sync would turn into it again. After a
@@ -233,9 +242,9 @@ void Slot::resume_sum(Shares shares, WriteQueue& queue) {
         queue.push({part, {}, op, by}, disjoint);
       }
     };
-    apply(0, owned_begin_, Op::kOverwrite, 1);
-    apply(owned_begin_, owned_end_, Op::kMultiply, factor);
-    apply(owned_end_, view_.numel(), Op::kOverwrite, 1);
+    apply(0, shard_.begin, Op::kOverwrite, 1);
+    apply(shard_.begin, shard_.end, Op::kMultiply, factor);
+    apply(shard_.end, view_.numel(), Op::kOverwrite, 1);
   } else if (factor != 1) {
     write({}, Op::kMultiply, factor, queue);
   }
@@ -355,8 +364,8 @@ void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
   }
   content_ = Content::kSum;
   published_as_ = Form::kCopy;
-  if (stand_in_.defined()) {
-    grad = stand_in_;
+  if (shard_.stand_in.defined()) {
+    grad = shard_.stand_in;
     published_as_ = Form::kAlias;
   } else if (graph_.defined()) {
     // The value is the mean. The graph is this rank's share, which the next sync averages.

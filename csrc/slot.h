@@ -1,6 +1,7 @@
 // One parameter's part of the buffer, and its traffic with `.grad`.
 #pragma once
 
+#include <ATen/TensorGeometry.h>
 #include <ATen/core/Tensor.h>
 
 #include <string>
@@ -16,6 +17,13 @@ enum class Use : int32_t { kNone, kTrainable, kUsed, kLate };
 // A sync sums over `ranks` and divides by `divisor`, which for experts is a multiple of that.
 struct Shares {
   int64_t ranks = 1, divisor = 1;
+};
+
+// A sync leaves only the elements [begin, end) of a sharded slot valid, in memory order. So its
+// `.grad` is a stand-in, which refuses to be read.
+struct Shard {
+  at::Tensor stand_in;
+  int64_t begin = 0, end = 0;
 };
 
 // Note [.grad is the truth]
@@ -65,9 +73,13 @@ class Slot {
   bool fp32_grad() const {
     return fp32_grad_;
   }
-  // From now on a sync leaves only the elements [begin, end) valid, in memory order, and `.grad` is
-  // `stand_in`, which refuses to be read.
-  void shard(at::Tensor stand_in, int64_t begin, int64_t end);
+  void shard(Shard shard) {
+    shard_ = std::move(shard);
+    fp32_grad_ = true;
+  }
+  bool stand_in_taken_away() const {
+    return shard_.stand_in.defined() && !stands_in(param_.grad());
+  }
 
   // Between backward passes.
   bool published() const {
@@ -108,7 +120,7 @@ class Slot {
 
   bool aliases_view(const at::Tensor& grad) const;
   bool stands_in(const at::Tensor& grad) const {
-    return grad.defined() && grad.is_same(stand_in_);
+    return grad.defined() && grad.is_same(shard_.stand_in);
   }
   int64_t resume_factor(Shares shares) const;
   bool is_published(const at::Tensor& grad) const;
@@ -122,11 +134,12 @@ class Slot {
   at::Tensor param_;
   bool direct_;
   bool fp32_grad_ = false;
-  at::Tensor stand_in_;
-  int64_t owned_begin_ = 0, owned_end_ = 0;
+  Shard shard_;
 
   // Two tensors over the same memory. Only the user's writes move `main_grad_`'s version.
   at::Tensor view_, main_grad_;
+  // Theirs at drop_memory(), so that open() still sees a change of the parameter's.
+  std::optional<at::TensorGeometry> geometry_;
   Content content_ = Content::kZero;
   Use use_ = Use::kNone;
   bool reduced_ = false;

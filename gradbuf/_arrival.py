@@ -38,7 +38,7 @@ _waits: dict[int, Callable[[], None]] = {}
 @dataclass(eq=False)
 class Gather:
     params: Sequence[nn.Parameter]
-    transfers: list[_C.Transfer]
+    transfer: _C.Transfer
 
 
 def _await(values: Iterable[object]) -> bool:
@@ -48,9 +48,20 @@ def _await(values: Iterable[object]) -> bool:
     return bool(waits)
 
 
+def _await_all() -> None:
+    for wait in list(_waits.values()):
+        wait()
+
+
+# A child has none of the threads that would finish a gather.
+os.register_at_fork(before=_await_all)
+
+
 @functools.cache
 def _guarded(base: type) -> type:
     class Arriving(base):  # type: ignore[misc]
+        _unguarded = base
+
         @classmethod
         @torch._disable_dynamo
         def __torch_function__(
@@ -60,8 +71,7 @@ def _guarded(base: type) -> type:
                 if _await(tree_leaves((args, kwargs))):
                     return func(*args, **(kwargs or {}))
                 # The parameter is in a container that we cannot see into.
-                for wait in list(_waits.values()):
-                    wait()
+                _await_all()
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
@@ -117,7 +127,8 @@ class Arrivals:
         self._pending: list[Gather] = []
         self._guards: list[_CallGuard] = []
         # The other ranks still need this one's shards when it reaches the end of its program.
-        weakref.finalize(self, _await_at_exit, self._pending, os.getpid())
+        # Registered now, so that it runs before the channel's own, earlier, handler shuts it down.
+        weakref.finalize(self, _await_pending, self._pending)
 
     def expect(
         self, gathers: Sequence[Gather], unguarded: Sequence[Gather], module: nn.Module | None
@@ -150,18 +161,17 @@ class Arrivals:
         with _lock:
             if gather not in self._pending:
                 return
-            while gather.transfers:
-                self._sequencer.wait(gather.transfers[0])
-                del gather.transfers[0]
+            self._sequencer.wait(gather.transfer)
             if self._stream is not None:
                 # Later readers are not guarded, so the step's stream waits too, whoever asks.
                 reader = torch.cuda.current_stream(self._device)
                 if reader != self._stream:
                     self._stream.wait_stream(reader)
-            self._pending.remove(gather)
+            # A signal handler that reads a weight may come in between any two of these lines.
             for param in gather.params:
-                if _waits.pop(id(param), None):
-                    param.__class__ = type(param).__bases__[0]
+                param.__class__ = getattr(type(param), "_unguarded", type(param))
+                _waits.pop(id(param), None)
+            self._pending[:] = [other for other in self._pending if other is not gather]
 
     def await_all(self) -> None:
         for gather in list(self._pending):
@@ -171,6 +181,5 @@ class Arrivals:
             self._guards.pop().remove()
 
 
-def _await_at_exit(pending: list[Gather], pid: int) -> None:
-    if os.getpid() == pid:
-        _await([param for gather in pending for param in gather.params])
+def _await_pending(pending: list[Gather]) -> None:
+    _await([param for gather in pending for param in gather.params])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from gradbuf import _C, _layout
-from gradbuf._inventory import Entry
+from gradbuf._inventory import Entry, Inventory
 from gradbuf._slices import Slice
 from gradbuf._stand_in import ShardedGrad
 
@@ -25,13 +26,14 @@ class GradBuffer:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        inventory: Inventory,
         reducer: _C.Reducer,
         caps: _layout.BucketCaps,
         rank: int,
         world: int,
     ) -> None:
-        self._entries = entries
+        self._entries = inventory.entries
+        self._device = inventory.device
         self.reducer = reducer
         self._caps = caps
         self._rank = rank
@@ -41,6 +43,8 @@ class GradBuffer:
         # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat slice of it.
         self.owned: dict[int, torch.Tensor] = {}
         self.slices: dict[int, Slice] = {}
+        self._stand_ins: dict[int, ShardedGrad] = {}
+        self._lone_references = 0
         self._plans: list[list[_layout.BucketLayout]] = []
         self._grad_dtypes: dict[int, torch.dtype | None] = {}
 
@@ -70,10 +74,9 @@ class GradBuffer:
 
     def _allocate(self, plan: Sequence[_layout.BucketLayout]) -> torch.Tensor:
         numel = sum(bucket.numel for bucket in plan)
-        device = self._entries[0].param.device
         # Generation often runs in inference mode, whose tensors could not be written later.
         with torch.inference_mode(False):
-            memory = torch.empty(numel, dtype=torch.float32, device=device)
+            memory = torch.empty(numel, dtype=torch.float32, device=self._device)
             return _C.prefer_huge_pages(memory).zero_()
 
     def _equip(self, bucket: _layout.BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
@@ -107,8 +110,23 @@ class GradBuffer:
             whole = self.owned[slot].data
             part = self.slices[slot] = Slice.of(whole, start - offset, stop - offset)
             self.owned[slot] = part.cut(whole)
-            stand_in = ShardedGrad(self._entries[slot].name, whole)
-            self.reducer.shard(slot, stand_in, part.start, part.stop)
+            self._new_stand_in(slot, whole)
+
+    def _new_stand_in(self, slot: int, whole: torch.Tensor) -> None:
+        self._stand_ins[slot] = ShardedGrad(self._entries[slot].name, whole)
+        self.reducer.shard(
+            slot, self._stand_ins[slot], self.slices[slot].start, self.slices[slot].stop
+        )
+        self._lone_references = self._references(slot)
+
+    def _references(self, slot: int) -> int:
+        return sys.getrefcount(self._stand_ins[slot])
+
+    def renew_stand_ins(self, slots: Sequence[int]) -> None:
+        """One that was kept would stand for the next gradient. Renewing all would be slow."""
+        for slot in slots:
+            if self._references(slot) > self._lone_references:
+                self._new_stand_in(slot, self._stand_ins[slot].retire())
 
     def drop_memory(self) -> None:
         """The reducer must have dropped its own references."""
@@ -116,6 +134,7 @@ class GradBuffer:
             vars(entry.param).pop("main_grad", None)
         self.segments = []
         self.owned = {}
+        self._stand_ins = {}
 
     def restore_memory(self) -> None:
         if self.segments:
@@ -142,3 +161,4 @@ class GradBuffer:
         self.segments = []
         self.buckets = []
         self.owned = {}
+        self._stand_ins = {}

@@ -19,6 +19,7 @@ from gradbuf import (
     _arguments,
     _channel,
     _comm_hook,
+    _creation,
     _engine,
     _inventory,
     _join,
@@ -156,11 +157,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return _inventory.Inventory(self.module, left_out, self._direct_names)
 
     def _start(self, prepare: Callable[[], tuple[_inventory.Inventory, _engine.Settings]]) -> None:
-        engine = _engine.create(prepare, self.process_group)
+        engine = _creation.create(prepare, self.process_group)
         # At exit the memory goes anyway, and closing would copy every gradient.
         weakref.finalize(self, _engine.close_family, engine).atexit = False
         if self._expert_names:
-            _engine.add_experts(engine, lambda: self._take_inventory(True), self._expert_group)
+            _creation.add_experts(engine, lambda: self._take_inventory(True), self._expert_group)
         self._engine = engine
         self.device = engine.inventory.device
         self.device_type = self.device.type
@@ -255,7 +256,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def abort_step(self) -> None:
         """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""
-        _engine.abort(self._engines())
+        engine = self._running_engine()
+        engine.channel.sequencer.abort(engine.reducer)
 
     @property
     def step_aborted(self) -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import gc
 import os
 import warnings
 import weakref
@@ -17,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbuf import _C, _backends, _build, _channel, _comm_hook
+from gradbuf import _C, _backends, _channel, _comm_hook
 from gradbuf._buffer import GradBuffer
 from gradbuf._inventory import Entry, Inventory, check_trainable
 from gradbuf._layout import BucketCaps
@@ -27,9 +25,11 @@ from gradbuf._stand_in import ShardedGrad
 from gradbuf._weights import WeightBuffer
 
 # By the id of each parameter that has a main_grad.
-_owners: dict[int, Engine] = {}
+owners: dict[int, Engine] = {}
 _engines: list[Engine] = []
 _changes = 0
+# gradbuf's optimizers, in the order in which they were built.
+all_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def changes() -> int:
@@ -45,16 +45,13 @@ def _note_change() -> None:
 def owner_of(param: torch.Tensor) -> Engine | None:
     """For a parameter that has always been frozen, the newest wrapper that has it."""
     holders = (engine for engine in reversed(_engines) if id(param) in engine.slots)
-    return _owners.get(id(param)) or next(holders, None)
+    return owners.get(id(param)) or next(holders, None)
 
 
 def finish(engines: Sequence[Engine]) -> bool:
     """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined."""
-    return _C.Sequencer.finish([(engine.channel.sequencer, engine.reducer) for engine in engines])
-
-
-def abort(engines: Sequence[Engine]) -> None:
-    _C.Sequencer.abort([(engine.channel.sequencer, engine.reducer) for engine in engines])
+    dense = (engine for engine in engines if not engine.settings.experts)
+    return _C.Sequencer.finish([(engine.channel.sequencer, engine.reducer) for engine in dense])
 
 
 @dataclass
@@ -103,90 +100,17 @@ def _watch_optimizers() -> None:
         if hasattr(optimizer, "_binding"):
             return
         params = (param for group in optimizer.param_groups for param in group["params"])
-        for engine in filter(None, set(map(_owners.get, map(id, params)))):
-            engine.reducer.count_update()
-            engine.family[0].end_aborted_step()
+        for engine in filter(None, set(map(owners.get, map(id, params)))):
+            engine.count_step(optimizer)
 
     register_optimizer_step_pre_hook(before_step)
 
 
-def _superseded_by(inventory: Inventory) -> set[Engine]:
-    """Returns the engines whose whole model is being wrapped again."""
-
-    def earlier() -> dict[Engine, bool]:
-        owners = {_owners.get(id(entry.param)) for entry in inventory.entries}
-        return {engine: inventory.covers(engine.inventory) for engine in owners if engine}
-
-    if not all(earlier().values()):
-        gc.collect()
-    covered = {engine for engine, whole in earlier().items() if whole}
-    for entry in inventory.entries:
-        if entry.param.requires_grad and _owners.get(id(entry.param)) not in (None, *covered):
-            raise _shared_error(entry)
-    return covered
-
-
-def _shared_error(entry: Entry) -> ValueError:
+def shared_error(entry: Entry) -> ValueError:
     return ValueError(
         f"gradbuf: '{entry.name}' already has a main_grad from another wrapper. Wrap the models "
         "that share it as one, or name it in ignored_params of all wrappers but one."
     )
-
-
-def create(
-    prepare: Callable[[], tuple[Inventory, Settings]], group: dist.ProcessGroup | None
-) -> Engine:
-    """Collective. If `prepare` raises on any rank, or the ranks differ, all of them raise."""
-    meeting = None
-    if group is not None:
-        _channel.Channel.abort_failed_rounds(group)
-        meeting = _channel.meet(group)
-    try:
-        inventory, settings = prepare()
-        if settings.init_sync_buffers:
-            inventory.check_buffers()
-        if group is not None:
-            _channel.check_group(group, inventory.device)
-        superseded = _superseded_by(inventory)
-        _build.load()
-    except Exception as error:
-        if meeting is not None:
-            meeting.first_problem(f"rank {dist.get_rank()} cannot wrap its model: {error}")
-        raise
-    if meeting is not None:
-        if problem := meeting.first_problem(None):
-            raise RuntimeError(f"gradbuf: {problem}")
-        facts = [f"a model on {inventory.device.type}", *settings.describe()]
-        facts += inventory.describe_params()
-        facts += inventory.describe_buffers() if settings.init_sync_buffers else []
-        if difference := meeting.first_difference(facts):
-            raise RuntimeError(f"gradbuf: the ranks wrap different models: {difference}.")
-    channel = _channel.Channel.of(group, inventory.device)
-    for engine in superseded:
-        close_family(engine)
-    return Engine(inventory, settings, channel)
-
-
-def add_experts(
-    dense: Engine, take_inventory: Callable[[], Inventory], group: dist.ProcessGroup | None
-) -> None:
-    """Collective. Gives a wrapper's experts an engine of their own, which moves with `dense`."""
-    settings = dataclasses.replace(dense.settings, experts=True)
-    parent = dense.channel.parent()
-    assert parent is not None
-    meeting = _channel.meet(parent)
-    try:
-        experts = create(lambda: (take_inventory(), settings), group)
-    except Exception as error:
-        meeting.first_problem(f"rank {dist.get_rank()} cannot wrap its experts: {error}")
-        dense.close()
-        raise
-    dense.family = experts.family = [dense, experts]
-    if problem := meeting.first_problem(None):
-        close_family(dense)
-        raise RuntimeError(f"gradbuf: {problem}")
-    dense.reducer.accompany(experts.reducer)
-    experts.reducer.accompany(dense.reducer)
 
 
 def close_family(engine: Engine) -> None:
@@ -208,6 +132,10 @@ class Engine:
         # gradbuf's optimizers that step this engine's weights, in the order they were built.
         self.optimizers: list[weakref.ref[Any]] = []
         self.weights: WeightBuffer | None = None
+        # The loss scaler that was called last, and the reducer's count of backwards then.
+        self.scaled_by: tuple[Any, int] | None = None
+        self._steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]]
+        self._steps = weakref.WeakKeyDictionary()
         self._pid = os.getpid()
         _watch_optimizers()
 
@@ -223,7 +151,9 @@ class Engine:
             self.backend.kernel,
             self,
         )
-        self.buffer = GradBuffer(entries, self.reducer, settings.caps, channel.rank, channel.world)
+        self.buffer = GradBuffer(
+            inventory, self.reducer, settings.caps, channel.rank, channel.world
+        )
         self.sync_buffers(settings.sync_buffers)
         _engines.append(self)
         try:
@@ -244,7 +174,7 @@ class Engine:
         _note_change()
         self.channel.sequencer.retire(self.reducer)
         for entry in self.buffer.placed:
-            _owners.pop(id(entry.param), None)
+            owners.pop(id(entry.param), None)
         weights, self.weights, self.family = self.weights, None, []
         try:
             if weights is not None:
@@ -266,12 +196,22 @@ class Engine:
             self._warm_up()
             self.weights.adopt()
 
+    def _gradients_number(self) -> tuple[int, int]:
+        """Changes whenever gradients may have been added."""
+        return self.reducer.backwards, self.channel.sequencer.record(self.reducer).syncs
+
+    def count_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.reducer.count_update()
+        self._steps[optimizer] = self._gradients_number()
+        self.family[0].end_aborted_step()
+
     def check_no_gradients_in_use(self) -> None:
         self.channel.sequencer.check_idle(self.reducer, "release_grad_buffer()")
-        if self.reducer.stepped_since_last_pass:
-            return
+        now = self._gradients_number()
+        stepped = [o for o, then in self._steps.items() if then == now]
+        used = {id(param) for o in stepped for group in o.param_groups for param in group["params"]}
         for entry in self.inventory.entries:
-            grad = entry.param.grad
+            grad = None if id(entry.param) in used else entry.param.grad
             values = vars(entry.param)["main_grad"] if isinstance(grad, ShardedGrad) else grad
             if values is not None and values.to_dense().any():
                 raise RuntimeError(
@@ -309,16 +249,19 @@ class Engine:
         entries = [self.inventory.entries[slot] for slot in slots]
         for entry in entries:
             check_trainable(entry)
-            if id(entry.param) in _owners:
-                raise _shared_error(entry)
+            if id(entry.param) in owners:
+                raise shared_error(entry)
         self.buffer.place(slots)
         if self.settings.fp32_grads:
             self.buffer.use_fp32_grads(slots)
-        _owners.update((id(entry.param), self) for entry in entries)
+        owners.update((id(entry.param), self) for entry in entries)
         _note_change()
 
     def restore_memory(self) -> None:
         self.buffer.restore_memory()
+
+    def renew_stand_ins(self, slots: Sequence[int]) -> None:
+        self.buffer.renew_stand_ins(slots)
 
     def returned_dummy(self, slot: int) -> bool:
         attributes = vars(self.inventory.entries[slot].param)
@@ -347,8 +290,6 @@ class Engine:
         self.on_round()
 
     def step_aborted(self, ranks: Sequence[int]) -> None:
-        if self is not self.family[0]:
-            return
         self.abort = LastAbort(self.abort.count + 1, self.reducer.passes, False, True)
         warnings.warn(
             f"gradbuf: {name_ranks(ranks)} of the group aborted this step: all gradients are gone.",

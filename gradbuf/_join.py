@@ -7,14 +7,17 @@ Active ranks make theirs once per sync, not once per forward, so no_sync() needs
 from __future__ import annotations
 
 import functools
+import gc
+import warnings
 import weakref
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradbuf import _C
+from gradbuf import _C, _engine
 from gradbuf._engine import Engine
 
 # The hooks whose Join still exists, oldest first.
@@ -40,6 +43,25 @@ def check_can_join(engine: Engine) -> None:
         )
 
 
+def _bind_optimizers(engine: Engine) -> None:
+    """One built before the wrapper would wait, at its first step, for ranks that have joined."""
+
+    def unbound() -> list[Any]:
+        bound = [ref() for ref in engine.optimizers]
+        others = (found for found in _engine.all_optimizers.values() if found not in bound)
+        return [found for found in others if any(id(p) in engine.slots for p in found._params())]
+
+    if unbound():
+        # So that all ranks have the same ones.
+        gc.collect()
+        for optimizer in unbound():
+            optimizer._bind()
+
+
+def _settings(state: dict[str, Any]) -> list[list[object]]:
+    return [[v for v in group.values() if isinstance(v, float)] for group in state["param_groups"]]
+
+
 def _copy_optimizers(engine: Engine, root: int, group: dist.ProcessGroup) -> None:
     """Ranks that missed steps would otherwise go on with other moments and another loss scale."""
     # By number, since the collector may have freed a discarded optimizer on some ranks only.
@@ -54,9 +76,15 @@ def _copy_optimizers(engine: Engine, root: int, group: dist.ProcessGroup) -> Non
     engine.channel.broadcast([t for t in tree_leaves(states) if torch.is_tensor(t)], root)
     for number, optimizer in () if sends else alive.items():
         if states and number in states:
-            # Hyperparameters are the business of each rank's own scheduler.
-            groups = optimizer.state_dict()["param_groups"]
-            optimizer.load_state_dict(states[number] | {"param_groups": groups})
+            if _settings(optimizer.state_dict()) != _settings(states[number]):
+                warnings.warn(
+                    "gradbuf: after join(), this rank's optimizer has another learning rate than "
+                    "that of the rank that finished last. It gets that rank's, but its scheduler "
+                    "is still behind, and the replicas will drift apart unless you advance it.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            optimizer.load_state_dict(states[number])
 
 
 def _live_hooks() -> list[GradbufJoinHook]:
@@ -75,6 +103,7 @@ class GradbufJoinHook(JoinHook):
     def __init__(
         self, joinable: Joinable, engine: Engine, divide_by_initial_world_size: bool
     ) -> None:
+        _bind_optimizers(engine)
         check_can_join(engine)
         self.engine = engine
         self._joinable = joinable

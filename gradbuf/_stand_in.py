@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 _aten = torch.ops.aten
+_ZERO_BY_NUMBER = (_aten.fill_.Scalar, _aten.mul_.Scalar, _aten.mul_.Tensor)
 
 
 class ShardedGrad(torch.Tensor):
@@ -26,21 +27,44 @@ class ShardedGrad(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded gradient of '{self._parameter}'>"
 
+    def retire(self) -> torch.Tensor:
+        """Cuts it off from the buffer, and returns what it stood for."""
+        values, self._buffered = self._buffered, torch.empty(0)
+        return values
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # torch would take the assignment without asking us. Module.to() assigns what it read.
+        if not (isinstance(value, ShardedGrad) and value._buffered is self._buffered):
+            raise self._refusal("its .data was assigned")
+
+    def tolist(self) -> NoReturn:
+        raise self._refusal("tolist() was called")
+
+    def _refusal(self, event: str) -> RuntimeError:
+        return RuntimeError(
+            f"gradbuf: the gradient of '{self._parameter}' is sharded, so this rank has only part "
+            f"of it and its .grad can only be zeroed ({event}). To clip, give the optimizer "
+            "max_grad_norm; to scale the loss, give it loss_scale; the norm is its grad_norm."
+        )
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is _aten.detach.default:
             return cls(args[0]._parameter, args[0]._buffered)
-        if func is _aten.zero_.default:
+        if func is _aten.zeros_like.default:
+            return func(torch.empty_like(args[0]._buffered), **(kwargs or {}))
+        by_zero = len(args) == 2 and isinstance(args[1], (int, float)) and args[1] == 0
+        if func is _aten.zero_.default or (by_zero and func in _ZERO_BY_NUMBER):
             args[0]._buffered.zero_()
             return args[0]
         if func is _aten._foreach_zero_.default:
             return func([grad._buffered if isinstance(grad, cls) else grad for grad in args[0]])
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        name = next(leaf._parameter for leaf in leaves if isinstance(leaf, cls))
-        raise RuntimeError(
-            f"gradbuf: the gradient of '{name}' is sharded, so this rank has only part of it and "
-            f"its .grad can only be zeroed ({func} was called). To clip, give the optimizer "
-            "max_grad_norm; to scale the loss, give it loss_scale; the norm is its grad_norm."
-        )
+        raise next(leaf for leaf in leaves if isinstance(leaf, cls))._refusal(f"{func} was called")

@@ -27,13 +27,22 @@ class _Block:
     flat: torch.Tensor
     uneven_shard: tuple[int, int] | None
 
-    def gather(self, sequencer: _C.Sequencer) -> _C.Transfer:
-        if self.uneven_shard is None:
-            return sequencer.gather_shards(self.flat)
+    def gather_evenly(self, channel: Channel, poison: bool) -> _C.Transfer:
+        if poison:
+            # A reader that slips past the guards then finds NaN, not the last step's weights.
+            shard = self.flat.numel() // channel.world
+            self._fill_around((channel.rank * shard, (channel.rank + 1) * shard), torch.nan)
+        return channel.sequencer.gather_shards(self.flat)
+
+    def gather_unevenly(self, channel: Channel) -> _C.Transfer:
+        assert self.uneven_shard is not None
         # Adding zeros to the bits changes none of them.
-        self.flat[: self.uneven_shard[0]].zero_()
-        self.flat[self.uneven_shard[1] :].zero_()
-        return sequencer.sum(self.flat.view(torch.int32))
+        self._fill_around(self.uneven_shard, 0)
+        return channel.sequencer.sum(self.flat.view(torch.int32))
+
+    def _fill_around(self, shard: tuple[int, int], value: float) -> None:
+        self.flat[: shard[0]].fill_(value)
+        self.flat[shard[1] :].fill_(value)
 
 
 def _address(param: torch.Tensor) -> tuple[int, torch.dtype, tuple[int, ...]]:
@@ -50,6 +59,7 @@ class WeightBuffer:
         self._buffer = buffer
         self._channel = channel
         self._arrivals = Arrivals(channel.sequencer, inventory.device)
+        # By bucket, with the even block first.
         self._blocks: dict[int, list[_Block]] = {}
         self._homes: dict[int, list[object]] = {}
         self._lone_users = 0
@@ -93,7 +103,7 @@ class WeightBuffer:
             for slot, offset in offsets.items():
                 self._move(slot, flat[offset : offset + numels[slot]])
             blocks.append(_Block(flat, shard))
-        return blocks
+        return sorted(blocks, key=lambda block: block.uneven_shard is not None)
 
     def _move(self, slot: int, home: torch.Tensor) -> None:
         param, part = self._inventory.entries[slot].param, self._buffer.slices[slot]
@@ -109,10 +119,15 @@ class WeightBuffer:
         """Collective. With `overlap`, whatever reads a weight next waits for its bucket."""
         if self._channel.buckets is None:
             return
-        gathers = []
-        for bucket in self._in_forward_order(buckets):
-            transfers = [block.gather(self._channel.sequencer) for block in self._blocks[bucket]]
-            gathers.append(Gather(self._params(bucket), transfers))
+        order = self._in_forward_order(buckets)
+        # These are small, and hold zeros meanwhile, which a reader could not tell from weights.
+        uneven = [block for bucket in order for block in self._blocks[bucket][1:]]
+        for transfer in [block.gather_unevenly(self._channel) for block in uneven]:
+            self._channel.sequencer.wait(transfer)
+        gathers = [
+            Gather(self._params(b), self._blocks[b][0].gather_evenly(self._channel, overlap))
+            for b in order
+        ]
         module = self._inventory.module()
         unguarded = (
             self._unguardable(gathers, module) if overlap and module is not None else gathers

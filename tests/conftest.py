@@ -19,6 +19,16 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    if config.getoption("--device") == "cuda":
+        items.sort(key=_urgency_on_a_gpu)
+
+
+def _urgency_on_a_gpu(item):
+    """`make gpu-check` may run out of time, so what only a GPU can show comes first."""
+    only_here = item.get_closest_marker("cuda") or "kernel" in item.path.name
+    # On one GPU, only a single rank uses NCCL.
+    world = getattr(item, "callspec", None) and item.callspec.params.get("world")
+    return not only_here, bool(item.get_closest_marker("heavy")), world or 2
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """save_checkpoint() and load_checkpoint()."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -23,6 +24,8 @@ from support.stepping import (
     snapshot,
 )
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._pytree import tree_map_only
 
 import gradbuf
 from gradbuf import load_checkpoint, save_checkpoint
@@ -101,9 +104,7 @@ def test_resume_is_bit_exact(rank, kind, shard, tmp_path):
 
 def on_cpu(tree):
     # Tensors would go through the pipe as shared memory.
-    return torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda t: (str(t.dtype), t.tolist()), tree
-    )
+    return tree_map_only(torch.Tensor, lambda t: (str(t.dtype), t.tolist()), tree)
 
 
 def pass_on(rank, source, target, **options):
@@ -172,7 +173,7 @@ def test_a_run_moves_to_torch_and_back(rank, tmp_path):
 
 
 @on_ranks(2)
-def test_several_models_reordered_groups_and_other_optimizers(rank, tmp_path):
+def test_several_models_reordered_parameters_and_other_optimizers(rank, tmp_path):
     def make(order):
         models = nn.ModuleDict(
             {name: wrap(Stack(dtype=torch.bfloat16).to(rank.device)) for name in "ab"}
@@ -182,7 +183,7 @@ def test_several_models_reordered_groups_and_other_optimizers(rank, tmp_path):
             torch.optim.Muon(params[::2][::order]),
             torch.optim.Adafactor(params[1::2][::order]),
         ]
-        return models, gradbuf.optim.MixedPrecisionOptimizer(inners[::order])
+        return models, gradbuf.optim.MixedPrecisionOptimizer(inners)
 
     def step(models, optimizer):
         loss_of(models["b"](models["a"](batch(rank)))).backward()
@@ -224,7 +225,7 @@ def pass_on_split(rank, sizes, source, target):
         optimizer.step()
     else:
         load_checkpoint(source, model, optimizer)
-    save_checkpoint(target, model, optimizer)
+    save_checkpoint(target, model.module, optimizer)
     return repr((model.identities, on_cpu(snapshot(model, optimizer))))
 
 
@@ -259,6 +260,97 @@ def with_own_bias(rank, folder):
 def test_a_parameter_that_differs_by_rank_needs_the_same_ranks(pools, tmp_path):
     pools.run(2, with_own_bias, folder=tmp_path)
     pools.run(1, refuses, folder=tmp_path, message="'layers.0.bias' differs between the 2 ranks")
+
+
+@on_ranks(4)
+def test_models_on_groups_of_the_users_own(rank, tmp_path):
+    half = groups_for(expert=2).expert
+    runs = []
+    for seed in (rank.index // 2, 9):
+        whole, _ = build(rank, shard=False, seed=seed, module=Stack)
+        own, optimizer = build(rank, seed=seed, module=Stack, process_group=half)
+        train(rank, own, optimizer, [seed])
+        runs.append((nn.ModuleDict({"whole": whole, "own": own}), optimizer))
+    save_checkpoint(tmp_path, *runs[0])
+    load_checkpoint(tmp_path, *runs[1])
+    assert_identical(snapshot(*runs[1]), snapshot(*runs[0]))
+    apart = tmp_path / f"half{rank.index // 2}"
+    save_checkpoint(apart, own, optimizer, extra=rank.index, process_group=half)
+    assert load_checkpoint(apart, own, optimizer, process_group=half) == rank.index
+    with pytest.raises(RuntimeError, match="process_group lacks some"):
+        save_checkpoint(apart, own, optimizer, process_group=groups_for(expert=2).expert_data)
+
+
+@on_ranks(2)
+def test_an_unpickled_wrapper_saves_with_all_ranks(rank, tmp_path):
+    model = pickle.loads(pickle.dumps(wrap(Stack().to(rank.device))))
+    save_checkpoint(tmp_path, model, extra=rank.index)
+    assert load_checkpoint(tmp_path, model) == rank.index
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("way", ["checkpoint", "state_dict", "torch's own"])
+def test_state_comes_back_in_the_parameters_memory_order(rank, way, tmp_path):
+    def make():
+        model = wrap(
+            nn.Conv2d(3, 4, 3, bias=False).to(rank.device, memory_format=torch.channels_last)
+        )
+        inner = torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+        return model, inner if way == "torch's own" else gradbuf.optim.MixedPrecisionOptimizer(
+            inner
+        )
+
+    def step(model, optimizer):
+        model.weight.backward(rank.randn(4, 3, 3, 3))
+        optimizer.step(), optimizer.zero_grad()
+
+    first, second = make(), make()
+    step(*first)
+    save_checkpoint(tmp_path, *first)
+    load_checkpoint(tmp_path, *second)
+    if way == "state_dict":
+        saved = tree_map_only(torch.Tensor, torch.Tensor.contiguous, first[1].state_dict())
+        second[1].load_state_dict(saved)
+    step(*first), step(*second)
+    assert_identical(second[0].weight, first[0].weight)
+
+
+class Particular(nn.Linear):
+    """Has a version, extra state, and a buffer that takes whatever size is loaded."""
+
+    def __init__(self, size, version):
+        super().__init__(2, 2)
+        self._version, self.state, self.refuses = version, {"size": size}, None
+        self.seen = nn.Buffer(torch.ones(size))
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        if state == self.refuses:
+            raise ValueError("not this one")
+        self.state = state
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.loaded_version = metadata["version"]
+        self.seen.resize_(state[f"{prefix}seen"].shape)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@on_ranks(2)
+def test_modules_with_their_own_ways_of_loading(rank, tmp_path):
+    source = wrap(nn.Sequential(Particular(3, version=1)).to(rank.device))
+    save_checkpoint(tmp_path, source, fused(source.parameters()))
+    layer = Particular(0, version=2)
+    target = wrap(nn.Sequential(checkpoint_wrapper(layer)).to(rank.device))
+    optimizer, before = fused(target.parameters()), layer.weight.clone()
+    layer.refuses = {"size": 3} if rank.index else None
+    with pytest.raises(RuntimeError, match=r"not this one.*Nothing was loaded"):
+        load_checkpoint(tmp_path, target, optimizer)
+    assert torch.equal(layer.weight, before) and layer.state == {"size": 0}
+    layer.refuses = None
+    load_checkpoint(tmp_path, target, optimizer)
+    assert (layer.loaded_version, layer.state, layer.seen.numel()) == (1, {"size": 3}, 3)
 
 
 def edit_manifest(folder, **changes):
@@ -326,7 +418,10 @@ def test_a_checkpoint_of_something_else_changes_nothing(rank, tmp_path):
     for optimizer, message in [
         (mixed(params, torch.optim.SGD), "state of AdamW for group 0, and the optimizer is SGD"),
         (fused(params[1:]), "which the optimizer lacks"),
-        (fused([{"params": params[:1]}, {"params": params[1:]}]), "just the parameters of group 0"),
+        (
+            fused([{"params": params[:1]}, {"params": params[1:]}]),
+            r"has 1 group\(s\), and this one 2",
+        ),
     ]:
         with pytest.raises(RuntimeError, match=message):
             load_checkpoint(tmp_path, model, optimizer)

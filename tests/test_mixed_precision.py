@@ -9,6 +9,7 @@ from support.ranks import on_ranks
 from support.stepping import LR, Lockstep, fused, mixed
 from torch import optim
 
+import gradbuf
 from gradbuf.optim import MixedPrecisionOptimizer
 from gradbuf.optim._mixed import _ELEMENTWISE
 
@@ -99,8 +100,39 @@ def test_misuse_is_refused_by_name(rank):
         MixedPrecisionOptimizer(params)
     inner = optim.SGD(params)
     optimizer = MixedPrecisionOptimizer(inner)
-    with pytest.raises(RuntimeError, match="step the MixedPrecisionOptimizer"):
-        inner.step()
-    inner.load_state_dict(inner.state_dict())
-    with pytest.raises(RuntimeError, match="load state through the MixedPrecisionOptimizer"):
+    for use in (inner.step, inner.state_dict, lambda: inner.load_state_dict({})):
+        with pytest.raises(RuntimeError, match="load through the MixedPrecisionOptimizer"):
+            use()
+    with pytest.raises(ValueError, match="decoupled_weight_decay=False"):
+        mixed(params).load_state_dict(optim.Adam(params, weight_decay=0.1).state_dict())
+    model.double()
+    model(batch(rank)).sum().backward()
+    with pytest.raises(ValueError, match=r"has become torch\.float64"):
         optimizer.step()
+    inner.add_param_group({"params": torch.zeros(1)})
+    with pytest.raises(RuntimeError, match="add groups through the MixedPrecisionOptimizer"):
+        optimizer.step()
+
+
+class Counting(optim.Optimizer):
+    """Has per-element state under a name of torch's counters, and state of no parameter."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": LR})
+
+    def step(self):
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        for param in self.param_groups[0]["params"]:
+            mu = self.state[param].setdefault("mu", torch.zeros_like(param))
+            param.data.sub_(mu.add_(param.grad), alpha=LR / self.state["steps"])
+
+
+@on_ranks(2)
+def test_an_optimizer_of_the_users_own_is_sharded_and_saved(rank, tmp_path):
+    build = functools.partial(mixed, inner=Counting, elementwise=True, shard=True)
+    pair = Lockstep(rank, Stack(2, torch.bfloat16), build, Counting)
+    train(rank, pair)
+    gradbuf.save_checkpoint(tmp_path, pair.model, pair.optimizer)
+    pair.optimizer = build(pair.model.parameters())
+    gradbuf.load_checkpoint(tmp_path, pair.model, pair.optimizer)
+    train(rank, pair)

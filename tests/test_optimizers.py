@@ -3,10 +3,10 @@
 import contextlib
 import copy
 import functools
-import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support.oracle import WIDTH, Stack, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 from support.stepping import (
@@ -17,10 +17,12 @@ from support.stepping import (
     both_optimizers,
     fused,
     masters_of,
+    mixed,
     sharded_or_not,
     snapshot,
 )
 from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp_state
 
 import gradbuf
 from gradbuf.optim import DynamicLossScale
@@ -409,7 +411,7 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(rank, kind):
     torch.distributed.all_gather_object(shards, optimizer.state_dict())
     reshaped, newer = optimizer.full_state_dict(), optimizer.full_state_dict()
     reshaped["state"][1]["exp_avg"] = torch.zeros(3)
-    newer["gradbuf"]["version"] = 2
+    newer["param_groups"][0]["gradbuf"]["version"] = 2
     for saved, message in [
         (shards[1 - rank.index], "'layers.0.weight' is a slice"),
         (reshaped, r"exp_avg of 'layers.0.bias' has shape \(3,\)"),
@@ -441,9 +443,12 @@ def test_misuse_is_refused_by_name(rank, kind):
         build([*model.parameters(), nn.Parameter(torch.zeros(3))]).step()
     with pytest.raises(ValueError, match="tokens"):
         build(model.parameters()).step(tokens=-1)
+    with pytest.raises(ValueError, match=r"'layers.0.bias' twice"), pytest.warns(UserWarning):
+        build([model.layers[0].bias] * 2)
+    scaled = build(model.parameters(), loss_scale=4)
     loss_at(rank, 0)(model).backward()
     with pytest.raises(RuntimeError, match="never scaled"):
-        build(model.parameters(), loss_scale=4).step()
+        scaled.scaler.get_scale(), scaled.step()
     model.layers[1].weight.data = model.layers[0].weight.data
     with pytest.raises(ValueError, match="two tensors over the same memory"):
         build(model.parameters())
@@ -477,23 +482,94 @@ def test_a_graph_that_saved_the_old_weights_raises(rank, kind):
         torch.autograd.grad(stale, model.layers[0].weight)
 
 
+@on_ranks(2)
+@both_optimizers
+def test_join_with_an_early_optimizer_an_idle_rank_and_a_scheduler(rank, kind):
+    module = Stack(2).to(rank.device)
+    optimizer = BUILDERS[kind](module.parameters())
+    model = wrap(module)
+    behind = pytest.warns(RuntimeWarning, match="scheduler is still behind")
+    with contextlib.nullcontext() if rank.index else behind, model.join():
+        for step in range(2 * rank.index):
+            train(rank, model, optimizer, [step])
+            optimizer.param_groups[0]["lr"] /= 2
+    train(rank, model, optimizer, [2])
+    rank.assert_same_everywhere(masters_of(optimizer))
+
+
+@on_ranks(1)
+@both_optimizers
+def test_two_optimizers_must_agree_on_a_losss_scale(rank, kind):
+    model = wrap(Stack(2).to(rank.device))
+    first, same, other = (
+        BUILDERS[kind](model.layers[layer].parameters(), loss_scale=scale)
+        for layer, scale in ((0, 8), (1, 8), (1, None))
+    )
+    first.scale_loss(loss_at(rank, 0)(model)).backward()
+    first.step(), same.step()
+    with pytest.raises(RuntimeError, match="scaled by another optimizer"):
+        other.step()
+    train(rank, model, other, [1])
+    assert other.grad_norm > 0
+
+
+@on_ranks(2)
+def test_a_new_optimizer_does_not_answer_for_the_wrappers_past(rank):
+    model = wrap(Stack(2).to(rank.device))
+    with pytest.warns(RuntimeWarning, match="aborted"):
+        model.abort_step() if rank.index else loss_at(rank, 0)(model).backward()
+    optimizer = fused(model.parameters(), loss_scale=4)
+    if rank.index:
+        optimizer.scale_loss(loss_at(rank, 1)(model)).backward()
+    optimizer.step()
+    assert not optimizer.step_skipped
+
+
+@on_ranks(2)
+@sharded_or_not
+def test_torchs_own_checkpoint_tools(rank, shard, tmp_path):
+    policy = DynamicLossScale(initial=4, growth_interval=1)
+    runs = []
+    for steps in (3, 1):
+        # Each rank owns half of the one tensor, so their slices have the same shape.
+        model = wrap(nn.Linear(WIDTH, 32, bias=False, dtype=BF16).to(rank.device))
+        optimizer = fused(model.parameters(), shard=shard, loss_scale=policy)
+        for step in range(steps):
+            optimizer.scale_loss(loss_of(model(batch(rank, step).bfloat16()))).backward()
+            optimizer.step(), optimizer.zero_grad()
+        weights, state = dcp_state.get_state_dict(model, optimizer)
+        (dcp.load if runs else dcp.save)({"m": weights, "o": state}, checkpoint_id=tmp_path)
+        dcp_state.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        runs.append((snapshot(model, optimizer), optimizer.scaler.get_scale()))
+    assert_identical(*runs)
+
+
+@on_ranks(2)
+def test_exported_masters_follow_edited_weights(rank):
+    model = wrap(Stack(1, BF16).to(rank.device))
+    optimizer = mixed(model.parameters(), torch.optim.SGD, shard=True)
+    train(rank, model, optimizer, [0])
+    model.layers[0].bias.data.fill_(3)
+    assert (masters_of(optimizer)[1] == 3).all()
+    assert optimizer.full_state_dict(masters=False)["state"] == {}
+
+
 @pytest.mark.cuda
 @on_ranks(1)
 @sharded_or_not
-def test_a_step_never_makes_the_host_wait(rank, shard):
-    model = wrap(Stack(dtype=torch.float16).to(rank.device))
+@pytest.mark.parametrize("wire", [torch.float32, BF16])
+def test_a_step_never_makes_the_host_wait(rank, shard, wire):
+    model = wrap(Stack(dtype=torch.float16).to(rank.device), wire_dtype=wire)
     options = {"shard": shard, "overlap_gather": shard, "loss_scale": "dynamic", "max_grad_norm": 1}
     optimizer = fused(model.parameters(), **options)
-    train(rank, model, optimizer, range(2))
     x, tokens = batch(rank), torch.ones((), device=rank.device)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(3):
-            optimizer.scale_loss(loss_of(model(x))).backward()
-            optimizer.step(tokens=tokens)
-            optimizer.zero_grad()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert optimizer.grad_norm > 0
+    # The first rounds fill the allocators' caches, pinned memory's among them.
+    for _ in range(4):
+        torch.cuda.synchronize()
+        # About half a second.
+        torch.cuda._sleep(1_000_000_000)
+        asleep = torch.cuda.current_stream().record_event()
+        optimizer.scale_loss(loss_of(model(x))).backward()
+        optimizer.step(tokens=tokens)
+        optimizer.zero_grad()
+    assert not asleep.query()

@@ -105,7 +105,7 @@ def test_the_norm_counts_each_element_once(rank, sizes, kind, shard):
 
 @on_ranks(4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_replaced_or_cast_grad_of_an_expert_keeps_its_value(rank, dtype):
+def test_an_experts_grad_that_is_edited_assigned_or_replaced(rank, dtype):
     groups = groups_for(expert=2)
     module = nn.ParameterDict({"dense": torch.zeros(4), "expert": torch.zeros(4, dtype=dtype)})
     module["expert"].allreduce = False
@@ -113,9 +113,18 @@ def test_a_replaced_or_cast_grad_of_an_expert_keeps_its_value(rank, dtype):
     for total in (0.5, 1.0):
         module["expert"].sum().backward()
         assert (module["expert"].grad == total).all()
-    module["expert"].grad = module["expert"].grad * 3
-    model.finish_grad_sync()
-    assert (module["expert"].main_grad == 3).all() and module["dense"].grad is None
+    expert = module["expert"]
+    expert.grad.mul_(3)
+    expert.sum().backward()
+    assert (expert.main_grad == 3.5).all() and module["dense"].grad is None
+    for _ in range(2):
+        model.zero_grad_buffer()
+        expert.grad = torch.ones_like(expert)
+        model.finish_grad_sync()
+        assert (expert.main_grad == 0.5).all()
+    expert.grad = expert.grad * 3
+    with pytest.raises(RuntimeError, match="expert 'expert' was replaced after a sync"):
+        expert.sum().backward()
 
 
 @on_ranks(4)
@@ -135,6 +144,42 @@ def test_ranks_that_skip_backward_or_reach_no_expert(rank, shard):
     expert = model.module.expert
     torch.testing.assert_close(owned(expert, expert.main_grad), owned(expert, want))
     assert [bucket.parameters for bucket in model.report().buckets][-1] == ("expert",)
+
+
+@on_ranks(4)
+def test_a_dropped_microbatch_in_which_one_rank_reached_no_expert(rank):
+    groups = groups_for(expert=2)
+    model = split_model(rank, groups)
+    with model.no_sync():
+        model(rank.index, 0, Split.KINDS if rank.index else ["tied"]).backward()
+    model.zero_grad()
+    model(rank.index, 1).backward()
+    assert_gradients(model, true_gradients(groups, [1]))
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("event", ["backward", "abort"])
+def test_experts_follow_when_a_rank_is_busy_with_another_wrapper(rank, event):
+    groups = groups_for(expert=2)
+    model, other = split_model(rank, groups), wrap(nn.Linear(1, 1).to(rank.device))
+    optimizer = fused([*model.parameters(), *other.parameters()])
+    warning = pytest.warns(RuntimeWarning, match="aborted")
+    with warning if event == "abort" else contextlib.nullcontext():
+        if rank.index:
+            (model(rank.index, 0) + other.bias.sum()).backward()
+        elif event == "abort":
+            other.abort_step()
+        else:
+            other.bias.sum().backward()
+    assert_gradients(model, true_gradients(groups, [] if event == "abort" else [0], absent=[0]))
+    optimizer.step()
+    optimizer.zero_grad()
+    # Only one group of experts has a rank in backward, and its second has no experts.
+    if rank.index == 1:
+        model(rank.index, 1).backward()
+        other.bias.sum().backward()
+    optimizer.step()
+    assert_gradients(model, true_gradients(groups, [1], absent=[0, 2, 3]))
 
 
 def fail():

@@ -154,7 +154,7 @@ def test_14_small_bf16_gradients_are_not_lost(rank, setup, fp32_grads, sync_each
         model.require_backward_grad_sync = sync_each or index == 8
         model(gradient).backward()
     assert model.weight.main_grad.tolist() == [1.015625] * 3
-    assert model.weight.grad.tolist() == [1.015625] * 3
+    assert setup == "sharded" or model.weight.grad.tolist() == [1.015625] * 3
 
 
 class Tables(Stack):

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 import torch
-from support.oracle import ALL_SETUPS, Stack, Twins, batch, loss_of
+from support.oracle import ALL_SETUPS, Stack, Twins, batch, loss_of, wrap
 from support.ranks import on_ranks
-from support.stepping import BUILDERS, Lockstep, both_optimizers, sharded_or_not
+from support.stepping import BUILDERS, Lockstep, both_optimizers, fused, sharded_or_not
 
 
 @on_ranks(2)
@@ -65,3 +65,18 @@ def test_a_released_rank_still_serves_a_sync(rank):
         twins.check()
         twins.zero()
         assert not kept.any()
+
+
+@on_ranks(1)
+def test_it_waits_for_every_optimizer(rank):
+    model = wrap(Stack(2).to(rank.device))
+    first, second = (
+        fused(model.layers[0].parameters()),
+        torch.optim.SGD(model.layers[1].parameters()),
+    )
+    loss_of(model(batch(rank))).backward()
+    first.step()
+    with pytest.raises(RuntimeError, match=r"'layers.1.weight'"):
+        model.release_grad_buffer()
+    second.step()
+    model.release_grad_buffer()

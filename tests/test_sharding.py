@@ -3,11 +3,25 @@
 import copy
 import io
 import itertools
+import os
+import warnings
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.late_group import late_group
-from support.oracle import WIDTH, ZEROING_STYLES, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import (
+    WIDTH,
+    ZEROING_STYLES,
+    Stack,
+    Twins,
+    batch,
+    in_backward,
+    loss_of,
+    owned,
+    wrap,
+)
 from support.ranks import on_ranks
 from support.stepping import BUILDERS, Lockstep, assert_identical, both_optimizers, fused
 from torch import nn
@@ -89,6 +103,10 @@ READERS = {
     "GradScaler": unscale,
     "an optimizer": lambda model: torch.optim.SGD(model.parameters()).step(),
     "a logger": lambda model: model.layers[0].weight.grad.data.norm(),
+    "tolist": lambda model: model.layers[0].weight.grad.tolist(),
+    "assigning .data": lambda model: setattr(
+        model.layers[0].weight.grad, "data", torch.zeros(8, 8)
+    ),
     "a product": lambda model: model.layers[0].weight.grad.mul_(2),
 }
 
@@ -107,12 +125,50 @@ def test_using_a_partial_grad_raises(rank, reader):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("foreach", [False, True])
-def test_zeroing_in_place_through_an_optimizer(rank, foreach):
+@pytest.mark.parametrize("way", ["loop", "foreach", "fill_", "mul_", "zeros_like"])
+def test_every_usual_way_of_zeroing_in_place(rank, way):
     model = wrap(Stack().to(rank.device), "sharded")
-    loss_of(model(batch(rank))).backward()
-    torch.optim.SGD(model.parameters(), foreach=foreach).zero_grad(set_to_none=False)
+    (loss_of(model(batch(rank))) * torch.nan).backward()
+    model.to(rank.device)
+    if way in ("loop", "foreach"):
+        torch.optim.SGD(model.parameters(), foreach=way == "foreach").zero_grad(set_to_none=False)
+    for param in model.parameters():
+        if way == "zeros_like":
+            param.grad = torch.zeros_like(param.grad)
+        elif way in ("fill_", "mul_"):
+            getattr(param.grad, way)(0)
+    model.finish_grad_sync()
     assert not any(param.grad is None or param.main_grad.any() for param in model.parameters())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("zeroing", ["zero_grad", "zero_grad_buffer"])
+def test_a_kept_grad_does_not_become_the_next_gradient(rank, zeroing):
+    model = wrap(nn.Linear(2, 2).to(rank.device), "sharded")
+    model.bias.sum().backward()
+    kept = model.bias.grad
+    getattr(model, zeroing)()
+    (3 * model.bias.sum()).backward()
+    kept.zero_()
+    assert (owned(model.bias, model.bias.main_grad) == 3).all()
+    # Stand-ins that nobody keeps are used again.
+    address = id(model.bias.grad)
+    model.zero_grad()
+    model.bias.sum().backward()
+    assert id(model.bias.grad) == address
+    model.bias.grad = kept
+    with pytest.raises(RuntimeError, match="'bias' is sharded"):
+        model.finish_grad_sync()
+
+
+@on_ranks(2)
+def test_a_direct_writers_main_grad_may_be_edited_after_the_sync(rank):
+    model = wrap(nn.Linear(1, 1, bias=False).to(rank.device), direct_grad_params=["weight"])
+    optimizer = fused(model.parameters(), shard=True)
+    model(torch.ones(1, device=rank.device)).backward()
+    model.weight.main_grad.add_(2)
+    optimizer.step()
+    assert optimizer.grad_norm == 3
 
 
 @on_ranks(2)
@@ -125,6 +181,7 @@ def test_what_sharding_refuses(rank):
         model.join()
     with pytest.raises(RuntimeError, match="Give shard=True to all optimizers"):
         fused(model.parameters())
+    model.release_grad_buffer()
     model.to(memory_format=torch.channels_last)
     with pytest.raises(RuntimeError, match="memory format of 'weight' changed"):
         optimizer.step()
@@ -273,3 +330,38 @@ def test_deleting_the_wrapper_leaves_an_ordinary_model(rank):
     assert weight.untyped_storage().nbytes() == weight.nbytes
     loss_of(module(batch(rank))).backward()
     assert type(weight.grad) is torch.Tensor
+
+
+@pytest.mark.host
+@on_ranks(2)
+def test_a_reader_that_no_guard_sees_finds_nan_and_not_old_weights(rank):
+    model = wrap(nn.Linear(64, 64, bias=False))
+    optimizer = fused(model.parameters(), shard=True, overlap_gather=True)
+    model.weight.sum().backward()
+    gather = optimizer._gather
+    with mock.patch.object(optimizer, "_gather"):
+        optimizer.step()
+    # Rank 0 reads while rank 1 has yet to send its half.
+    if rank.index == 0:
+        gather()
+        with torch._C.DisableTorchFunctionSubclass():
+            assert model.weight[32:].isnan().all()
+    dist.barrier()
+    if rank.index == 1:
+        gather()
+    assert model.weight.isfinite().all()
+
+
+@pytest.mark.host
+@on_ranks(2)
+def test_a_fork_and_a_second_wait_find_the_weights_whole(rank):
+    model, done = after_overlapped_step(rank, Stack())
+    (gather, *_) = model._engine.weights._arrivals._pending
+    # As if Ctrl-C had come just after this wait.
+    model._engine.channel.sequencer.wait(gather.transfer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if (child := os.fork()) == 0:
+            os._exit(any(in_flight(model)))
+    assert os.waitpid(child, 0)[1] == 0
+    assert_identical(model.state_dict(), done.state_dict())

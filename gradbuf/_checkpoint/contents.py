@@ -3,17 +3,19 @@
 The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor, {"key": ...}.
 
     "model": {name: leaf}
+    "modules": {name: its entry in state_dict()._metadata}
     "rank_local": [names of parameters that differed between replicas]
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
         "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sliced
-        "extras": None, or {"version", "scaler", "skipped_steps"}
+        "other_state": the entries that belong to no parameter
     "extra": the caller's
 """
 
 from __future__ import annotations
 
 import io
+import math
 import pickle
 import zlib
 from typing import Any
@@ -24,7 +26,7 @@ from torch import nn
 from gradbuf import _engine
 from gradbuf._checkpoint import names
 from gradbuf._checkpoint.parts import Part
-from gradbuf._checkpoint.party import AXES, Party
+from gradbuf._checkpoint.party import Party
 from gradbuf._slices import Slice
 from gradbuf.optim import _state
 
@@ -83,7 +85,10 @@ class Contents:
     ) -> None:
         self._party = party
         self._extra = extra
-        self._model = {names.plain_name(model, key): v for key, v in model_state(model).items()}
+        state = model_state(model)
+        self._modules = names.module_versions(model, state)
+        self._model = {names.plain_name(model, key): value for key, value in state.items()}
+        self._in_subgroups: set[str] = set()
         self._keys = {name: self._key(name, value) for name, value in self._model.items()}
         # Only a wrapper's parameters are sure to be the same on all replicas.
         self.checksums = {
@@ -103,23 +108,29 @@ class Contents:
             if not _is_stored_apart(v)
         ]
         _check_loadable(extra, "extra")
-        _check_loadable([inline, self._optimizer], "the model's or the optimizer's state")
+        _check_loadable(
+            [inline, self._modules, self._optimizer], "the model's or the optimizer's state"
+        )
 
     def _key(self, name: str, value: object) -> str:
         """Ranks with the same key hold the same tensor, or slices of it."""
-        axes = zip(AXES, self._party.coordinates, self._party.sizes, strict=True)
-        prefixes = [f"{axis}{coordinate}/" for axis, coordinate, size in axes if size > 1]
-        if self._party.place.expert[1] > 1 and isinstance(value, nn.Parameter):
-            owner = _engine.owner_of(value)
-            if owner is not None and not owner.settings.experts:
-                prefixes.pop()
-        return "".join(prefixes) + name
+        owner = _engine.owner_of(value) if isinstance(value, nn.Parameter) else None
+        axes = self._party.coordinates
+        if owner is not None:
+            if not owner.settings.experts:
+                axes.pop("expert", None)
+            sharers = self._party.world // math.prod(self._party.sizes[axis] for axis in axes)
+            if owner.channel.world < sharers:
+                # It is reduced over a group of the user's own, so other groups have other values.
+                self._in_subgroups.add(name)
+                axes["group"] = (
+                    owner.channel.members[0] if owner.channel.world > 1 else self._party.rank
+                )
+        return "".join(f"{axis}{coordinate}/" for axis, coordinate in axes.items()) + name
 
     def _read_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         named = names.names_by_group(model, optimizer)
         saved = optimizer.state_dict()
-        extras = dict(saved[_state.EXTRAS]) if _state.EXTRAS in saved else None
-        slices = {} if extras is None else extras.pop("slices")
         groups = []
         for group, values, own, algorithm in zip(
             optimizer.param_groups,
@@ -132,10 +143,21 @@ class Contents:
             groups.append({"algorithm": algorithm, "params": own, "settings": settings})
             for param, index, name in zip(group["params"], values["params"], own, strict=True):
                 if state := saved["state"].get(index):
-                    held = Slice(**slices[index]) if index in slices else None
+                    state, held = _state.with_plain_keys(state, param)
+                    self._check_covered(name, param, held)
                     self._state[name] = (param, state, held)
                     self._keys.setdefault(name, self._key(name, param))
-        self._optimizer = {"groups": groups, "extras": extras}
+        others = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+        self._optimizer = {"groups": groups, "other_state": others}
+
+    def _check_covered(self, name: str, param: torch.Tensor, held: Slice | None) -> None:
+        owner = _engine.owner_of(param)
+        if held is not None and owner is not None and owner.channel.world > 1:
+            if not set(owner.channel.members) <= set(self._party.members):
+                raise ValueError(
+                    f"the state of '{name}' is sharded over ranks {owner.channel.members}, and "
+                    "process_group lacks some of them"
+                )
 
     def items(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, Part | bytes]:
         varying = {
@@ -169,10 +191,12 @@ class Contents:
         }
         index = {
             "model": {name: leaf("model", name, "", v, None) for name, v in self._model.items()},
+            "modules": self._modules,
             "rank_local": [
                 name
                 for name, value in self._model.items()
-                if isinstance(value, nn.Parameter) and self._keys[name] in varying
+                if isinstance(value, nn.Parameter)
+                and (self._keys[name] in varying or name in self._in_subgroups)
             ],
             "optimizer": self._optimizer and self._optimizer | {"state": state},
             "extra": self._extra,

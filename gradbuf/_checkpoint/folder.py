@@ -24,9 +24,9 @@ _CHUNK_BYTES = 1 << 24
 @dataclass(frozen=True)
 class Manifest:
     data: str
-    sizes: list[int]
-    """Of the pipeline, tensor and expert axes."""
-    ranks: list[list[int]]
+    sizes: dict[str, int]
+    """Of the axes along which the model is split."""
+    ranks: list[dict[str, int]]
     """Each rank's coordinates on them."""
     files: dict[str, dict[str, int]]
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from gradbuf.optim import MixedPrecisionOptimizer
+
+_CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
 def plain_name(root: nn.Module, key: str) -> str:
@@ -13,10 +17,20 @@ def plain_name(root: nn.Module, key: str) -> str:
     module: nn.Module | None = root
     for part in key.split("."):
         wraps = part == "module" and isinstance(module, nn.parallel.DistributedDataParallel)
-        if not wraps and part != "_orig_mod":
+        if not wraps and part not in ("_orig_mod", _CHECKPOINTED):
             parts.append(part)
+        # Activation checkpointing leaves its own name out of state_dict() keys.
+        while (
+            module is not None and part not in module._modules and _CHECKPOINTED in module._modules
+        ):
+            module = module._modules[_CHECKPOINTED]
         module = None if module is None else module._modules.get(part)
     return ".".join(parts)
+
+
+def module_versions(model: nn.Module, state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The entries of a state_dict()'s metadata themselves. A wrapper's give way to its module's."""
+    return {plain_name(model, key): value for key, value in getattr(state, "_metadata", {}).items()}
 
 
 def names_by_group(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _channel
+from gradbuf import _channel, _engine
 from gradbuf._ddp import DistributedDataParallel
 from gradbuf._parallel import Place
 
@@ -18,33 +19,40 @@ AXES = ("pipeline", "tensor", "expert")
 _Value = TypeVar("_Value")
 
 
-def _world() -> dist.ProcessGroup | None:
-    return dist.group.WORLD if dist.is_initialized() else None
-
-
 @dataclass(frozen=True)
 class Party:
     group: dist.ProcessGroup | None
     place: Place
+    device: torch.device
 
     @staticmethod
-    def of(model: nn.Module) -> Party:
-        """The widest group among the model's wrappers. Without a wrapper, all ranks."""
+    def of(model: nn.Module, group: dist.ProcessGroup | None) -> Party:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"gradbuf: model must be a torch.nn.Module, not {type(model).__name__}."
             )
-        parties = []
-        for module in model.modules():
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                place = Place()
-                if isinstance(module, DistributedDataParallel):
-                    place = module._settings.place
-                parties.append(
-                    Party(_world() if place.splits_model else module.process_group, place)
-                )
-        alone = Party(_world(), Place())
-        return max(parties, key=lambda party: (party.world, party.sizes), default=alone)
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        elif group is not None and not isinstance(group, dist.ProcessGroup):
+            raise ValueError(f"gradbuf: this rank is not a member of process_group ({group!r}).")
+        # By the parameters, since `model` may be a wrapper's module. By the wrappers too, since
+        # a copy of one has no engine yet.
+        owners = dict.fromkeys(map(_engine.owner_of, model.parameters()))
+        places = [owner.settings.place for owner in owners if owner]
+        places += [
+            m._settings.place for m in model.modules() if isinstance(m, DistributedDataParallel)
+        ]
+        place = max(places, key=lambda p: [getattr(p, axis)[1] for axis in AXES], default=Place())
+        devices = (tensor.device for tensor in model.parameters() if tensor.is_cuda)
+        return Party(group, place, next(devices, torch.device("cpu")))
+
+    @property
+    def members(self) -> list[int]:
+        return [0] if self.group is None else dist.get_process_group_ranks(self.group)
+
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """NCCL sends objects from the current device."""
+        return torch.accelerator.device_index(self.device.index)
 
     @property
     def rank(self) -> int:
@@ -55,12 +63,13 @@ class Party:
         return 1 if self.group is None else self.group.size()
 
     @property
-    def coordinates(self) -> list[int]:
-        return [getattr(self.place, axis)[0] for axis in AXES]
+    def coordinates(self) -> dict[str, int]:
+        """Along each axis that is split."""
+        return {axis: getattr(self.place, axis)[0] for axis in self.sizes}
 
     @property
-    def sizes(self) -> list[int]:
-        return [getattr(self.place, axis)[1] for axis in AXES]
+    def sizes(self) -> dict[str, int]:
+        return {axis: size for axis in AXES if (size := getattr(self.place, axis)[1]) > 1}
 
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.world

@@ -5,8 +5,10 @@ Everything is read into host memory first, so that a failure on any rank changes
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +17,7 @@ from torch import nn
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.parts import Part
-from gradbuf._checkpoint.party import AXES, Party
+from gradbuf._checkpoint.party import Party
 from gradbuf._slices import Slice
 from gradbuf.optim import _state
 from gradbuf.optim._stored import StoredOptimizer
@@ -28,6 +30,18 @@ def bind(optimizer: torch.optim.Optimizer | None) -> None:
     """Collective if the optimizer was built before its model was wrapped."""
     if isinstance(optimizer, StoredOptimizer):
         optimizer._bind()
+
+
+@contextlib.contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    before = model.state_dict()
+    for key, value in before.items():
+        before[key] = value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+    try:
+        yield
+    except BaseException:
+        model.load_state_dict(before)
+        raise
 
 
 def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) -> None:
@@ -43,13 +57,18 @@ def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) ->
 
 class Staged:
     def __init__(self, party: Party, manifest: Manifest, reader: Reader) -> None:
-        for axis, saved, ours in zip(AXES, manifest.sizes, party.sizes, strict=True):
+        for axis in manifest.sizes | party.sizes:
+            saved, ours = manifest.sizes.get(axis, 1), party.sizes.get(axis, 1)
             if saved != ours:
                 raise ValueError(
                     f"the checkpoint was saved with {axis}={saved}, and this run has "
-                    f"{axis}={ours}. Only the number of data-parallel ranks may change"
+                    f"{axis}={ours}. Only the number of data-parallel ranks may change. Wrap a "
+                    "split model, with its parallel_groups, before you load it"
                 )
         same_world = len(manifest.ranks) == party.world
+        if party.coordinates not in manifest.ranks:
+            raise ValueError(f"the checkpoint lacks this rank's part, {party.coordinates}")
+        same_world = same_world and manifest.ranks[party.rank] == party.coordinates
         source = party.rank if same_world else manifest.ranks.index(party.coordinates)
         self._index = contents.from_bytes(reader.read_bytes(contents.index_key(source)))
         if self._index["rank_local"] and not same_world:
@@ -60,8 +79,8 @@ class Staged:
         self.extra = self._index["extra"]
         self._reader = reader
         self._parts: dict[str, Part] = {}
-        self._model: dict[str, Any] = {}
-        self._optimizer: dict[str, Any] = {}
+        self.model_state: dict[str, Any] = {}
+        self.optimizer_state: dict[str, Any] = {}
 
     def read(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         self._plan_model(model)
@@ -69,36 +88,40 @@ class Staged:
             self._plan_optimizer(model, optimizer)
         self._reader.fill(self._parts)
 
-    def apply(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        if optimizer is not None:
-            optimizer.load_state_dict(self._optimizer)
-        model.load_state_dict(self._model)
-
-    def _stage(self, leaf: dict[str, Any], wanted: Slice | None = None) -> Any:
+    def _stage(
+        self, leaf: dict[str, Any], like: torch.Tensor | None = None, wanted: Slice | None = None
+    ) -> Any:
         if "value" in leaf:
             return leaf["value"]
         shape, dtype = self._reader.describe(leaf["key"])
-        tensor = torch.empty(
-            shape if wanted is None else (wanted.numel,), dtype=dtype, device="cpu"
-        )
+        if like is not None and wanted is None:
+            # torch's fused optimizers pair a parameter's elements with its state's by memory.
+            tensor = torch.empty_like(like, dtype=dtype, device="cpu")
+        else:
+            tensor = torch.empty(
+                shape if wanted is None else (wanted.numel,), dtype=dtype, device="cpu"
+            )
         self._parts[leaf["key"]] = Part(tensor, wanted)
         return tensor
 
     def _plan_model(self, model: nn.Module) -> None:
-        # The model's own dict, since it also carries each module's version.
-        self._model = contents.model_state(model)
-        plain = {key: names.plain_name(model, key) for key in self._model}
+        # The model's own dict, since that can carry each module's version.
+        self.model_state = contents.model_state(model)
+        plain = {key: names.plain_name(model, key) for key in self.model_state}
         _check_same_names(self._index["model"], plain.values(), "the model")
+        for name, metadata in names.module_versions(model, self.model_state).items():
+            metadata.update(self._index["modules"].get(name, {}))
         for key, name in plain.items():
-            ours, leaf = self._model[key], self._index["model"][name]
+            ours, leaf = self.model_state[key], self._index["model"][name]
             if "key" in leaf and torch.is_tensor(ours) and not key.endswith("_extra_state"):
                 shape, dtype = self._reader.describe(leaf["key"])
-                if (shape, dtype) != (ours.shape, ours.dtype):
+                # A module may resize its buffers as it loads them.
+                if dtype != ours.dtype or (shape != ours.shape and isinstance(ours, nn.Parameter)):
                     raise ValueError(
                         f"'{name}' is {dtype} of shape {tuple(shape)} in the checkpoint, and "
                         f"{ours.dtype} of shape {tuple(ours.shape)} in the model"
                     )
-            self._model[key] = self._stage(leaf)
+            self.model_state[key] = self._stage(leaf)
 
     def _plan_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved = self._index["optimizer"]
@@ -106,49 +129,48 @@ class Staged:
             raise ValueError("the checkpoint has no optimizer state, so pass the model alone")
         ours = isinstance(optimizer, StoredOptimizer)
         named = names.names_by_group(model, optimizer)
-        groups, states = [], {}
-        slices: dict[int, dict[str, Any]] = {}
-        index = 0
-        matched = self._match_groups(named, names.algorithms(optimizer))
-        for group, own, saved_group in zip(optimizer.param_groups, named, matched, strict=True):
-            settings = saved_group["settings"].items()
-            learned = {key: value for key, value in settings if key not in _state.IMPLEMENTATION}
-            groups.append(group | learned | {"params": list(range(index, index + len(own)))})
-            for param, name in zip(group["params"], own, strict=True):
+        self._check_groups(named, names.algorithms(optimizer))
+        groups, states = [], dict(saved["other_state"])
+        numbers = itertools.count()
+        left_out = _state.IMPLEMENTATION if ours else (*_state.IMPLEMENTATION, _state.EXTRAS)
+        for group, own, saved_group in zip(
+            optimizer.param_groups, named, saved["groups"], strict=True
+        ):
+            settings = {k: v for k, v in saved_group["settings"].items() if k not in left_out}
+            indices = [next(numbers) for _ in own]
+            groups.append(group | settings | {"params": indices})
+            for param, name, index in zip(group["params"], own, indices, strict=True):
                 wanted = (
                     optimizer._slice_of(param) if isinstance(optimizer, StoredOptimizer) else None
                 )
                 state = {
-                    key: self._stage(leaf, wanted if leaf.get("per_element") else None)
+                    key: self._stage(leaf, param, wanted)
+                    if leaf.get("per_element")
+                    else self._stage(leaf)
                     for key, leaf in saved["state"].get(name, {}).items()
                     if ours or key != _state.MASTER
                 }
                 if state:
-                    states[index] = state
-                    slices |= {} if wanted is None else {index: dataclasses.asdict(wanted)}
-                index += 1
-        self._optimizer = {"state": states, "param_groups": groups}
+                    states[index] = _state.with_sliced_keys(state, param, wanted)
+        self.optimizer_state = {"state": states, "param_groups": groups}
         if isinstance(optimizer, StoredOptimizer):
-            self._optimizer[_state.EXTRAS] = (saved["extras"] or {}) | {"slices": slices}
-            optimizer._match(self._optimizer)
+            optimizer._match(self.optimizer_state)
 
-    def _match_groups(self, named: list[list[str]], algorithms: list[str]) -> list[dict[str, Any]]:
-        """The order of the groups, and of the parameters within one, may have changed."""
-        unmatched = list(self._index["optimizer"]["groups"])
-        saved_names = (name for group in unmatched for name in group["params"])
+    def _check_groups(self, named: list[list[str]], algorithms: list[str]) -> None:
+        """Parameters may change places within a group. Groups may not: schedulers go by place."""
+        groups = self._index["optimizer"]["groups"]
+        saved_names = (name for group in groups for name in group["params"])
         _check_same_names(saved_names, (name for own in named for name in own), "the optimizer")
-        matched = []
-        for number, (own, algorithm) in enumerate(zip(named, algorithms, strict=True)):
-            group = next((g for g in unmatched if set(g["params"]) == set(own)), None)
-            if group is None:
-                raise ValueError(
-                    f"no group of the saved optimizer has just the parameters of group {number}"
-                )
+        if len(groups) != len(named):
+            raise ValueError(
+                f"the saved optimizer has {len(groups)} group(s), and this one {len(named)}"
+            )
+        for number, (group, own, algorithm) in enumerate(
+            zip(groups, named, algorithms, strict=True)
+        ):
+            _check_same_names(group["params"], own, f"the optimizer's group {number}")
             if group["algorithm"] != algorithm:
                 raise ValueError(
                     f"the checkpoint has the state of {group['algorithm']} for group {number}, and "
                     f"the optimizer is {algorithm}"
                 )
-            unmatched = [other for other in unmatched if other is not group]
-            matched.append(group)
-        return matched

@@ -87,7 +87,8 @@ def write(data: Path, items: dict[str, Part | bytes], group: dist.ProcessGroup |
     alone = group is None or group.size() == 1
     with _plain_errors(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        writer = dcp.FileSystemWriter(data)
+        # Copying ahead waits for the current device only, and pins the memory for good.
+        writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
         dcp.save(
             {},
             storage_writer=writer,

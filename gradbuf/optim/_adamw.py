@@ -10,7 +10,6 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from gradbuf import _C
-from gradbuf._backends import DTYPES
 from gradbuf._inventory import is_dense
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
 from gradbuf.optim import _kernels, _state
@@ -165,11 +164,7 @@ class AdamW(MainGradOptimizer):
     def _fit_row(self, piece: Piece, state: dict[str, Any]) -> AdamRow:
         """Makes state that is missing, and converts what was loaded, moved or left behind."""
         grad, weight = piece.grad, piece.weight
-        if weight.dtype not in DTYPES:
-            raise ValueError(
-                f"gradbuf: '{piece.name}' has become {weight.dtype}, and AdamW takes float32, "
-                "bfloat16 and float16."
-            )
+        _state.check_dtype(piece)
         if weight.stride() != grad.stride() and not is_dense(weight):
             weight = torch.empty_like(grad, dtype=weight.dtype).copy_(weight)
         for key in _MOMENTS:

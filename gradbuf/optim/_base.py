@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from gradbuf.optim._scaler import LossScale, Scaler, check_positive
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._stored import StoredOptimizer
 from gradbuf.optim._verdict import Tokens, Verdict
+
+_numbers = itertools.count()
 
 Work = list[tuple[int, Piece]]
 """The pieces to update, each with the number of its group."""
@@ -38,15 +41,18 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._options = options
         self._held = {}
         self._start(skipped_steps=0)
-        self._bind()
+        self._binding.find(self._params(), just_built=True)
+        self._binding.bind()
 
     def _start(self, skipped_steps: int) -> None:
         """Makes what a copy of the optimizer does not take along."""
         options = vars(self._options) | {"max_grad_norm": self.max_grad_norm}
         facts = [type(self).__name__, *(f"{name}={value}" for name, value in options.items())]
         self._binding = Binding(self, self._options.shard, facts)
+        _engine.all_optimizers[next(_numbers)] = self
         self._last: Verdict | None = None
-        self._aborts_seen: dict[int, int] = {}
+        # One list, which the binding keeps up to date.
+        self.scaler._engines = self._binding.engines
         self._restart_skips(skipped_steps)
 
     def _restart_skips(self, total: int) -> None:
@@ -81,6 +87,11 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         return self.scaler.scale(loss)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for engine in self._binding.engines:
+            engine.end_aborted_step()
+
     @abc.abstractmethod
     def _update(self, work: Work, verdict: Verdict) -> None:
         """Changes the pieces' weights and state if the verdict says so."""
@@ -90,7 +101,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         binding = self._binding
         binding.find(self._params())
         binding.check_all_wrapped()
-        self._check_scale_was_used()
+        self._check_scale()
         engine = binding.widest
         device = engine.inventory.device
         aborted = self._meets_abort()
@@ -108,8 +119,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         if not alone:
             binding.bind()
         for member in binding.engines:
-            member.reducer.count_update()
-            member.end_aborted_step()
+            member.count_step(self)
 
         with (
             torch.no_grad(),
@@ -136,12 +146,21 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._skips.warn()
         return verdict
 
-    def _check_scale_was_used(self) -> None:
-        trained = any(engine.reducer.has_history for engine in self._binding.engines)
-        if self.scaler.is_enabled() and trained and not self.scaler._consulted:
+    def _check_scale(self) -> None:
+        """Raises if the gradients were seen to have another scale than this optimizer's."""
+        for engine in self._binding.engines:
+            scaler, backwards = engine.scaled_by or (self.scaler, 0)
+            if backwards + 1 == engine.reducer.backwards and not self.scaler._always_equals(scaler):
+                raise RuntimeError(
+                    "gradbuf: the loss was scaled by another optimizer, with another loss_scale. "
+                    "Use one optimizer for one loss, with several groups or, in "
+                    "MixedPrecisionOptimizer, a list of optimizers."
+                )
             # Only the last stage of a pipeline has a loss.
-            stage, stages = self._binding.widest.settings.place.pipeline
-            if stage == stages - 1:
+            stage, stages = engine.settings.place.pipeline
+            ran = engine.reducer.backwards > self._binding.seen[engine].backwards
+            scaled = self.scaler._used or (engine.scaled_by and self.scaler._always_equals(scaler))
+            if self.scaler.is_enabled() and ran and not scaled and stage == stages - 1:
                 raise RuntimeError(
                     "gradbuf: the optimizer has a loss_scale, but the loss was never scaled. Call "
                     "optimizer.scale_loss(loss).backward()."
@@ -151,10 +170,10 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         """True for the first step after an abort, if no backward or sync has come between."""
         found = False
         for engine in self._binding.engines:
-            abort = engine.abort
-            fresh = self._aborts_seen.get(id(engine)) != abort.count
+            abort, seen = engine.abort, self._binding.seen[engine]
+            fresh = seen.aborts != abort.count
             found = found or (fresh and abort.passes == engine.reducer.passes)
-            self._aborts_seen[id(engine)] = abort.count
+            seen.aborts = abort.count
         return found
 
     def _prepare(self) -> Work:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,14 @@ def _norm_share(engine: Engine, param: torch.Tensor) -> float:
     return 1 / copies / (1 if getattr(param, "tensor_model_parallel", False) else place.tensor[1])
 
 
+@dataclass
+class Seen:
+    """A wrapper's counts, of what is not this optimizer's business or has been dealt with."""
+
+    backwards: int = 0
+    aborts: int = 0
+
+
 class Binding:
     """Follows wrappers that are made later, unfrozen parameters and added groups."""
 
@@ -59,17 +68,24 @@ class Binding:
         self._agreed: weakref.WeakSet[Engine] = weakref.WeakSet()
         # With the other engines of the same wrappers, which finish their syncs together.
         self.engines: list[Engine] = []
+        self.seen: dict[Engine, Seen] = {}
         # By the id of the parameter.
         self.pieces: dict[int, Piece] = {}
 
-    def find(self, params: Iterable[torch.Tensor]) -> None:
+    def find(self, params: Iterable[torch.Tensor], just_built: bool = False) -> None:
         """Not collective."""
         self._params = list(params)
         now = (_engine.changes(), list(map(id, self._params)))
         if now != self._found_at:
             self._owners = [_engine.owner_of(param) for param in self._params]
             families = (owner.family for owner in dict.fromkeys(self._owners) if owner)
-            self.engines = list(dict.fromkeys(e for family in families for e in family))
+            self.engines[:] = dict.fromkeys(e for family in families for e in family)
+            self.seen = {
+                e: Seen(e.reducer.backwards, e.abort.count)
+                if just_built
+                else self.seen.get(e, Seen())
+                for e in self.engines
+            }
             self._found_at = now
 
     def check_all_wrapped(self) -> None:
@@ -130,10 +146,18 @@ class Binding:
         entries = engine.inventory.entries
         return [(entries[engine.slots[id(p)]].name, p) for p, owner in pairs if owner is engine]
 
+    def _describe_params(self, engine: Engine) -> list[str]:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        rates: dict[int, str] = {}
+        for group in optimizer.param_groups:
+            rates |= dict.fromkeys(map(id, group["params"]), f"{float(group.get('lr') or 0):.6g}")
+        return [f"parameter '{name}' with lr={rates[id(p)]}" for name, p in self._named(engine)]
+
     def _agree(self, engine: Engine) -> None:
         engine.channel.sequencer.check_idle(engine.reducer, "Building an optimizer")
         if (group := engine.channel.parent()) is not None:
-            facts = [*self._facts, *(f"parameter '{name}'" for name, _ in self._named(engine))]
+            facts = [*self._facts, *self._describe_params(engine)]
             if difference := _channel.meet(group).first_difference(facts):
                 raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
 
@@ -158,4 +182,10 @@ class Binding:
             )
         if self._shard and engine.joining:
             raise RuntimeError("gradbuf: shard=True is not possible under join().")
+        counts = collections.Counter(name for name, _ in named)
+        if len(counts) < len(named):
+            raise ValueError(
+                f"gradbuf: the optimizer has '{counts.most_common(1)[0][0]}' twice. List a tied "
+                "weight once, as model.parameters() does."
+            )
         _inventory.check_unshared_memory(named, {id(param) for _, param in named})

@@ -30,7 +30,7 @@ _wrapped: weakref.WeakKeyDictionary[optim.Optimizer, weakref.ref[MixedPrecisionO
 _wrapped = weakref.WeakKeyDictionary()
 
 
-def _check_inner(inner: object, shard: bool) -> None:
+def _check_inner(inner: object, needs_elementwise: bool) -> None:
     name = type(inner).__name__
     if not isinstance(inner, optim.Optimizer):
         raise TypeError(f"gradbuf: MixedPrecisionOptimizer takes torch optimizers, not a {name}.")
@@ -41,18 +41,19 @@ def _check_inner(inner: object, shard: bool) -> None:
             f"gradbuf: MixedPrecisionOptimizer cannot run {name}. It needs an optimizer that "
             "updates the tensors in its param_groups once, from dense gradients."
         )
-    if shard and type(inner) not in _ELEMENTWISE and not getattr(inner, "elementwise", False):
+    if needs_elementwise and type(inner) not in _ELEMENTWISE:
         raise ValueError(
             f"gradbuf: shard=True gives an optimizer flat slices, and {name} may need whole "
-            "tensors. If it treats each element by itself, set its attribute elementwise = True."
+            "tensors. If it treats each element by itself, pass elementwise=True."
         )
 
 
-def _refuse_direct_step(inner: optim.Optimizer, *_: object) -> None:
+def _refuse_direct_use(inner: optim.Optimizer, *_: object) -> None:
     outer = _wrapped[inner]()
     if outer is not None and not outer._lending:
         raise RuntimeError(
-            f"gradbuf: step the MixedPrecisionOptimizer, not the {type(inner).__name__} inside it."
+            "gradbuf: step, save and load through the MixedPrecisionOptimizer, not the "
+            f"{type(inner).__name__} inside it."
         )
 
 
@@ -60,7 +61,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     """Megatron's way of stepping, around an optimizer that was built on the model's parameters.
 
     Several, such as Muon and AdamW, share one norm and one loss scale. The wrapper has their very
-    groups, so a scheduler may be attached to either. The keywords are those of AdamW.
+    groups, so a scheduler may be attached to either. The keywords are those of AdamW, and
+    `elementwise` tells `shard` that an unknown optimizer treats each element by itself.
     """
 
     def __init__(
@@ -72,10 +74,11 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         unused_as_zero: bool = False,
         shard: bool = False,
         overlap_gather: bool = False,
+        elementwise: bool = False,
     ) -> None:
         self._inners = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         for inner in self._inners:
-            _check_inner(inner, shard)
+            _check_inner(inner, shard and not elementwise)
         self._group_owners: list[optim.Optimizer] = []
         groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
         self._building = True
@@ -97,7 +100,9 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             # What is left belongs to no parameter, as a step count of the whole optimizer may.
             for param in self._params():
                 inner.state.pop(param, None)
-            inner.register_step_pre_hook(_refuse_direct_step)
+            inner.register_step_pre_hook(_refuse_direct_use)
+            inner.register_state_dict_pre_hook(_refuse_direct_use)
+            inner.register_load_state_dict_pre_hook(_refuse_direct_use)
             _wrapped[inner] = weakref.ref(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,12 +128,28 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
 
     def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
         inner = self._group_owners[list(map(id, self.param_groups)).index(id(group))]
-        optional = (*_state.IMPLEMENTATION, "maximize", "decoupled_weight_decay")
+        decoupled = "decoupled_weight_decay"
+        if saved.get("weight_decay") and saved.get(decoupled, group.get(decoupled)) != group.get(
+            decoupled
+        ):
+            raise ValueError(
+                f"gradbuf: the saved state has {decoupled}={saved[decoupled]}, so it is not this "
+                f"{type(inner).__name__}'s."
+            )
+        optional = (*_state.IMPLEMENTATION, "maximize", decoupled)
         if missing := [key for key in inner.defaults if key not in (*saved, *optional)]:
             raise ValueError(
                 f"gradbuf: the saved state has no '{missing[0]}', so it is not "
                 f"{type(inner).__name__}'s."
             )
+
+    def _shared_state(self) -> list[dict[Any, Any]]:
+        states = (inner.state.items() for inner in self._inners)
+        return [{key: value for key, value in s if not torch.is_tensor(key)} for s in states]
+
+    def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
+        for inner, state in zip(self._inners, states, strict=False):
+            inner.state.update(state)
 
     def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
         known = all(type(inner).__module__.startswith("torch.") for inner in self._inners)
@@ -148,7 +169,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             ours = [id(group) for group, owner in pairs if owner is inner]
             if list(map(id, inner.param_groups)) != ours:
                 raise RuntimeError(
-                    "gradbuf: add groups and load state through the MixedPrecisionOptimizer, not "
+                    "gradbuf: add groups through the MixedPrecisionOptimizer, not "
                     f"the {type(inner).__name__} inside it."
                 )
         if closure is not None:
@@ -191,6 +212,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
 
     def _master(self, piece: Piece) -> torch.Tensor:
         state, weight = self.state[piece.param], piece.weight
+        _state.check_dtype(piece)
         if weight.dtype is torch.float32:
             state.pop(_state.MASTER, None)
             return weight.detach().requires_grad_()

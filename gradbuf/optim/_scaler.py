@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.utils._pytree import tree_map_only
 
+from gradbuf._engine import Engine
 from gradbuf.optim._kernels import upload
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -54,11 +55,11 @@ LossScale = float | Literal["dynamic"] | DynamicLossScale | None
 
 class Scaler:
     def __init__(self, setting: LossScale) -> None:
-        self._dynamic = DynamicLossScale() if setting == "dynamic" else setting
+        self._setting = DynamicLossScale() if setting == "dynamic" else setting
         self._enabled = setting is not None
         start: list[float] = [1, 0, 0]
-        if isinstance(self._dynamic, DynamicLossScale):
-            start = [self._dynamic.initial, 0, self._dynamic.hysteresis]
+        if isinstance(self._setting, DynamicLossScale):
+            start = [self._setting.initial, 0, self._setting.hysteresis]
         elif isinstance(setting, numbers.Real) and 0 < float(setting) <= _LARGEST:
             start[0] = float(setting)
         elif setting is not None:
@@ -69,19 +70,25 @@ class Scaler:
         # The scale, the clean steps in a row, and the credits. Replaced, never changed in place: a
         # graph may have saved the scale.
         self._state = torch.tensor(start, dtype=torch.float64, device="cpu")
-        self._consulted = False
+        self._used = False
+        # The wrappers whose gradients it unscales.
+        self._engines: list[Engine] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engines": []}
 
     def is_enabled(self) -> bool:
         return self._enabled
 
     def get_scale(self) -> float:
         """On a GPU, waits for the last step."""
-        self._consulted = True
         return float(self._state[0])
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or each in a container, by the scale."""
-        self._consulted = True
+        self._used = True
+        for engine in self._engines:
+            engine.scaled_by = (self, engine.reducer.backwards)
         if not self._enabled:
             return outputs
         return tree_map_only(torch.Tensor, lambda t: t * self._scale_on(t.device), outputs)
@@ -93,11 +100,15 @@ class Scaler:
 
     @property
     def _is_dynamic(self) -> bool:
-        return isinstance(self._dynamic, DynamicLossScale)
+        return isinstance(self._setting, DynamicLossScale)
+
+    def _always_equals(self, other: Scaler) -> bool:
+        constant = not (self._is_dynamic or other._is_dynamic)
+        return other is self or (constant and (self._setting or 1) == (other._setting or 1))
 
     def _update(self, overflowed: torch.Tensor, stepped: torch.Tensor) -> None:
         """Both are false for a step that was aborted."""
-        policy = self._dynamic
+        policy = self._setting
         if not isinstance(policy, DynamicLossScale):
             return
         scale, clean, credits = self._state.to(overflowed.device)

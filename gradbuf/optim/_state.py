@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gradbuf import _C
+from gradbuf._backends import DTYPES
 from gradbuf._slices import Slice
 from gradbuf.optim._binding import Piece
 
 MASTER = "master_weight"
-# The key, and the version, of what gradbuf adds to torch's state_dict().
+# The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
 EXTRAS = "gradbuf"
 VERSION = 1
 # Settings of a group that choose an implementation. They belong to the optimizer, not to the run.
@@ -22,9 +24,42 @@ IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
+_SLICED_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
+
+
+def _is_counter(key: object, value: object) -> bool:
+    return key in _COUNTERS and isinstance(value, torch.Tensor) and value.dim() == 0
+
+
+def with_sliced_keys(
+    state: dict[Any, Any], param: torch.Tensor, held: Slice | None
+) -> dict[Any, Any]:
+    """Puts a slice's range and memory order into its key, as in "exp_avg@64:128@0,1".
+
+    Nothing can then take it for the whole, or for another rank's slice.
+    """
+    if held is None:
+        return dict(state)
+    suffix = f"@{held.start}:{held.stop}@{','.join(map(str, held.order))}"
+    return {f"{k}{suffix}" if is_per_element(k, v, param, held) else k: v for k, v in state.items()}
+
+
+def with_plain_keys(
+    state: dict[Any, Any], param: torch.Tensor
+) -> tuple[dict[Any, Any], Slice | None]:
+    plain, held = {}, None
+    for key, value in state.items():
+        if isinstance(key, str) and (match := _SLICED_KEY.fullmatch(key)):
+            key, start, stop, order = match.groups()
+            dims = tuple(int(dim) for dim in order.split(",") if dim)
+            held = Slice(tuple(param.shape), dims, int(start), int(stop))
+        plain[key] = value
+    return plain, held
+
+
 def is_per_element(key: object, value: object, param: torch.Tensor, held: Slice | None) -> bool:
     shape = param.shape if held is None else (held.numel,)
-    return torch.is_tensor(value) and key not in _COUNTERS and value.shape == shape
+    return torch.is_tensor(value) and value.shape == shape and not _is_counter(key, value)
 
 
 def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
@@ -38,14 +73,22 @@ def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
     )
 
 
+def check_dtype(piece: Piece) -> None:
+    if piece.param.dtype not in DTYPES:
+        raise ValueError(
+            f"gradbuf: '{piece.name}' has become {piece.param.dtype}, and the optimizer takes "
+            "float32, bfloat16 and float16."
+        )
+
+
 def check_slice(name: str, held: Slice | None, wanted: Slice | None) -> None:
     if held not in (None, wanted):
         assert held is not None
         needed = "all of it" if wanted is None else f"elements {wanted.start} to {wanted.stop}"
         raise ValueError(
             f"gradbuf: the optimizer state of {name} is a slice, elements {held.start} to "
-            f"{held.stop}, and this rank needs {needed}. To move between ranks or layouts, use "
-            "gradbuf.save_checkpoint() or full_state_dict()."
+            f"{held.stop}, and this rank needs {needed}. gradbuf.save_checkpoint() and "
+            "load_checkpoint() move state between ranks and layouts."
         )
 
 
@@ -67,7 +110,12 @@ def converted(
     for key, value in state.items():
         if wanted is not None and held is None and is_per_element(key, value, param, None):
             result[key] = moved(wanted.cut(value), copy=True)
-        elif key in _COUNTERS and torch.is_tensor(value) and not counters_on_device:
+        elif wanted is None and is_per_element(key, value, param, None):
+            result[key] = moved(value)
+            if result[key].stride() != param.stride():
+                # torch's fused optimizers pair elements by their place in memory.
+                result[key] = torch.empty_like(param, dtype=result[key].dtype).copy_(value)
+        elif _is_counter(key, value) and not counters_on_device:
             result[key] = value.to("cpu", copy=copy)
         else:
             result[key] = tree_map_only(torch.Tensor, moved, value)

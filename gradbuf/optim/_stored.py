@@ -1,15 +1,15 @@
 """state_dict() and load_state_dict() for state that is fp32 whatever the weights are, and sliced.
 
-The format is torch's, with a master weight in each 16-bit parameter's state, and one more key:
+The format is torch's. A 16-bit parameter's state has its master, a slice's key names the slice, and
+the first group has one more entry, since tools that convert state keep only state and groups:
 
-    "gradbuf": {"version", "scaler", "skipped_steps", "slices": {index: the fields of a Slice}}
+    "gradbuf": {"version", "scaler", "skipped_steps", "shared_state"}
 """
 
 from __future__ import annotations
 
 import collections
 import copy
-import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,13 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
         """The same for one parameter's state. `shape` is what per-element tensors must have."""
+
+    def _shared_state(self) -> list[dict[Any, Any]]:
+        """Of each inner optimizer, the state that belongs to no parameter."""
+        return []
+
+    def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
+        pass
 
     def _counters_on_device(self, group: _Group) -> bool:
         return bool(group.get("fused") or group.get("capturable"))
@@ -76,19 +83,18 @@ class StoredOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
-        slices = {}
         for index, param in enumerate(self._params()):
             if state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
-                saved["state"][index] = state | step
-                if param in self._held:
-                    slices[index] = dataclasses.asdict(self._held[param])
-        saved[_state.EXTRAS] = {
+                saved["state"][index] = _state.with_sliced_keys(
+                    state | step, param, self._held.get(param)
+                )
+        saved["param_groups"][0][_state.EXTRAS] = {
             "version": _state.VERSION,
             "scaler": self.scaler._saved(),
             "skipped_steps": self._skips.total,
-            "slices": slices,
+            "shared_state": self._shared_state(),
         }
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
@@ -99,17 +105,21 @@ class StoredOptimizer(torch.optim.Optimizer):
         self._bind()
         saved = self.state_dict()
         for index, param in enumerate(self._params()):
-            held, whole = self._held.get(param), {}
-            for key, value in saved["state"].get(index, {}).items():
+            state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
+            whole = {}
+            for key, value in state.items():
                 if key == _state.MASTER and not masters:
                     continue
                 if held is not None and _state.is_per_element(key, value, param, held):
                     _state.check_slice(f"parameter {index}", held, self._slice_of(param))
                     value = _state.gathered(value, self._binding.pieces[id(param)])
+                if key == _state.MASTER:
+                    # As the next step would, take the weight wherever it has been edited.
+                    weight = param.detach().to(value.device)
+                    value = torch.where(value.to(weight.dtype) == weight, value, weight.float())
                 whole[key] = tree_map_only(torch.Tensor, lambda t: t.to("cpu", copy=True), value)
             if whole:
                 saved["state"][index] = whole
-        saved[_state.EXTRAS]["slices"] = {}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -119,8 +129,9 @@ class StoredOptimizer(torch.optim.Optimizer):
             saved = hook(self, saved) or saved
         self._bind()
         found = self._match(saved)
-        extras = saved.get(_state.EXTRAS, {})
         groups = copy.deepcopy(saved["param_groups"])
+        extras = groups[0].pop(_state.EXTRAS, {})
+        self.scaler._restore(extras.get("scaler"))
 
         # The old state goes first, so that the device never holds both.
         self.state = collections.defaultdict(dict)
@@ -134,7 +145,8 @@ class StoredOptimizer(torch.optim.Optimizer):
         for group, values in zip(self.param_groups, groups, strict=True):
             own = ("params", *_state.IMPLEMENTATION)
             group.update({key: value for key, value in values.items() if key not in own})
-        self.scaler._restore(extras.get("scaler"))
+        others = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+        self._restore_shared_state(extras.get("shared_state") or [copy.deepcopy(others)])
         self._restart_skips(extras.get("skipped_steps", 0))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -143,13 +155,14 @@ class StoredOptimizer(torch.optim.Optimizer):
         self, saved: dict[str, Any]
     ) -> list[tuple[torch.Tensor, _Group, dict[Any, Any], Slice | None]]:
         """Checks the saved state, and pairs it with the parameters and their groups."""
-        extras = saved.get(_state.EXTRAS, {})
+        if not {"state", "param_groups"} <= saved.keys() or not saved["param_groups"]:
+            raise ValueError("gradbuf: this is not an optimizer's state_dict().")
+        extras = saved["param_groups"][0].get(_state.EXTRAS, {})
         if extras.get("version", 0) > _state.VERSION:
             raise ValueError(
                 f"gradbuf: the optimizer state has format version {extras['version']}, and this "
                 f"gradbuf reads up to {_state.VERSION}. Upgrade gradbuf."
             )
-        slices = extras.get("slices", {})
         sizes = [
             [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
         ]
@@ -165,7 +178,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                 if state := saved["state"].get(index):
                     piece = self._binding.pieces.get(id(param))
                     name = f"parameter {index}" if piece is None else f"'{piece.name}'"
-                    held = Slice(**slices[index]) if index in slices else None
+                    state, held = _state.with_plain_keys(state, param)
                     # A parameter that has no slice yet is checked by _hold() when it gets one.
                     if piece is not None:
                         _state.check_slice(name, held, piece.slice)

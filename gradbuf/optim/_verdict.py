@@ -87,6 +87,8 @@ def decide(
     # tensor group count the same tokens, and so does each stage that counts any.
     tokens = message[_Field.TOKENS :].amax() / engine.settings.place.tensor[1]
     by_tokens = torch.where(tokens > 0, engine.data_size / tokens, 1)
+    # A tensor's count cannot be checked on the host. A bad one makes the step a visible skip.
+    by_tokens = torch.where(message[_Field.TOKENS :].amin() >= 0, by_tokens, torch.nan)
     norm = (message[_Field.SQUARES].sqrt() * by_tokens).float()
     factor = by_tokens * unscale
     if max_norm is not None:
