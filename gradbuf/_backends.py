@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +15,7 @@ from gradbuf import _C
 from gradbuf.kernels import reference
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_Kernels = TypeVar("_Kernels")
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,26 @@ def verify(backend: Backend, device: torch.device) -> None:
             )
 
 
-@functools.cache
-def select(device: torch.device) -> Backend:
+def verified_or(
+    fallback: Callable[[], _Kernels],
+    make: Callable[[torch.device], _Kernels],
+    check: Callable[[_Kernels, torch.device], None],
+    device: torch.device,
+) -> _Kernels:
     try:
-        backend = native(device)
-        verify(backend, device)
+        kernels = make(device)
+        check(kernels, device)
     except Exception as error:
         warnings.warn(
-            f"gradbuf: the fused kernel is not usable on {device} ({error!r}). Gradients are "
-            "accumulated by plain PyTorch operations, which is right but slower.",
+            f"gradbuf: a fused kernel is not usable on {device} ({error!r}). Plain PyTorch "
+            "operations take its place, which is right but slower.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-        return pytorch()
-    return backend
+        return fallback()
+    return kernels
+
+
+@functools.cache
+def select(device: torch.device) -> Backend:
+    return verified_or(pytorch, native, verify, device)

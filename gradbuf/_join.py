@@ -47,8 +47,7 @@ def _bind_optimizers(engine: Engine) -> None:
     """One built before the wrapper would wait, at its first step, for ranks that have joined."""
 
     def unbound() -> list[Any]:
-        bound = [ref() for ref in engine.optimizers]
-        others = (found for found in _engine.all_optimizers.values() if found not in bound)
+        others = (o for o in _engine.all_optimizers.values() if not o._binding.has_met_a_wrapper)
         return [found for found in others if any(id(p) in engine.slots for p in found._params())]
 
     if unbound():

@@ -1,25 +1,20 @@
 """save_checkpoint() and load_checkpoint()."""
 
-import json
 import pickle
-import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-from support.oracle import WIDTH, Stack, batch, loss_of, wrap
+from support.oracle import Stack, batch, loss_of, wrap
 from support.ranks import on_ranks
-from support.scripts import outcome, ranks_running
+from support.resumable import build, on_cpu, pass_on, refuses, train
 from support.split_model import groups_for, split_model
 from support.stepping import (
-    BUILDERS,
     LR,
     assert_identical,
     both_optimizers,
     fused,
-    mixed,
     sharded_or_not,
     snapshot,
 )
@@ -30,43 +25,8 @@ from torch.utils._pytree import tree_map_only
 import gradbuf
 from gradbuf import load_checkpoint, save_checkpoint
 from gradbuf._checkpoint import storage
-from gradbuf.optim import DynamicLossScale
 
 RELEASED = Path(__file__).parent / "checkpoints"
-
-
-class Net(Stack):
-    def __init__(self):
-        super().__init__(4, torch.bfloat16)
-        self.layers[1].weight = self.layers[0].weight
-        self.layers[2].half()
-        self.norm = nn.BatchNorm1d(WIDTH)
-        self.kernel = nn.Parameter(
-            torch.randn(9, 5, 3, 3).to(torch.bfloat16, memory_format=torch.channels_last)
-        )
-        self.scalar = nn.Parameter(torch.tensor(0.5))
-        self.empty = nn.Parameter(torch.zeros(0, 2))
-        self.unused = nn.Parameter(torch.randn(3))
-
-    def forward(self, x, route=None):
-        rest = self.kernel.float().sin().mean() + self.scalar + self.empty.sum()
-        return self.norm(super().forward(x, route)) + rest * x
-
-
-def build(rank, kind="fused", shard=True, seed=0, bucket_cap_mb=0.002, module=Net, **wrapping):
-    torch.manual_seed(seed)
-    model = wrap(module().to(rank.device), bucket_cap_mb=bucket_cap_mb, **wrapping)
-    policy = DynamicLossScale(initial=4, growth_interval=2)
-    options = {"shard": shard, "overlap_gather": shard, "loss_scale": policy, "max_grad_norm": 0.1}
-    return model, BUILDERS[kind](model.parameters(), **options)
-
-
-def train(rank, model, optimizer, steps):
-    for step in steps:
-        output = nn.functional.dropout(model(batch(rank, step), [0, 1, 2 + step % 2]))
-        optimizer.scale_loss(loss_of(output)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 def generator_of(rank):
@@ -100,21 +60,6 @@ def test_resume_is_bit_exact(rank, kind, shard, tmp_path):
             scheduler.step()
         results.append((snapshot(model, optimizer), optimizer.scaler.get_scale()))
     assert_identical(*results)
-
-
-def on_cpu(tree):
-    # Tensors would go through the pipe as shared memory.
-    return tree_map_only(torch.Tensor, lambda t: (str(t.dtype), t.tolist()), tree)
-
-
-def pass_on(rank, source, target, **options):
-    model, optimizer = build(rank, seed=rank.world, **options)
-    if source is None:
-        train(rank, model, optimizer, range(3))
-    else:
-        assert load_checkpoint(source, model, optimizer) == 0
-    save_checkpoint(target, model, optimizer, extra=rank.index)
-    return on_cpu(snapshot(model, optimizer)), optimizer.scaler._saved()
 
 
 def test_2_to_3_to_1_ranks_keeps_every_bit(pools, tmp_path):
@@ -239,15 +184,6 @@ def test_a_split_model_loads_at_another_data_size(pools, axis, tmp_path):
     pools.run(2, refuses, folder=first, message=f"saved with {axis}=2, and this run has {axis}=1")
 
 
-def refuses(rank, folder, message, **options):
-    model, optimizer = build(rank, seed=7, **options)
-    train(rank, model, optimizer, [0])
-    before = snapshot(model, optimizer)
-    with pytest.raises(RuntimeError, match=f"{message}.*Nothing was loaded"):
-        load_checkpoint(folder, model, optimizer)
-    assert_identical(snapshot(model, optimizer), before)
-
-
 def with_own_bias(rank, folder):
     model = wrap(Stack().to(rank.device), ignored_params=["layers.0.bias"])
     model.layers[0].bias.data.fill_(rank.index)
@@ -351,140 +287,6 @@ def test_modules_with_their_own_ways_of_loading(rank, tmp_path):
     layer.refuses = None
     load_checkpoint(tmp_path, target, optimizer)
     assert (layer.loaded_version, layer.state, layer.seen.numel()) == (1, {"size": 3}, 3)
-
-
-def edit_manifest(folder, **changes):
-    file = folder / "gradbuf.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-def edit(pattern, change):
-    def damage(folder):
-        (file,) = folder.rglob(pattern)
-        file.write_bytes(change(file.read_bytes()))
-
-    return damage
-
-
-DAMAGE = [
-    (edit("__1_0.distcp", lambda data: data[:-100]), "__1_0.distcp is truncated"),
-    (edit(".metadata", lambda data: data[:10]), ".metadata is truncated"),
-    (
-        edit("__0_0.distcp", lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:]),
-        "checksum",
-    ),
-    (edit("gradbuf.json", lambda data: data[:50]), "gradbuf.json is damaged"),
-    (lambda folder: next(folder.rglob("__1_0.distcp")).unlink(), "__1_0.distcp is missing"),
-    (lambda folder: edit_manifest(folder, version=2, novelty=1), "format version 2.*Upgrade"),
-    (shutil.rmtree, "there is no checkpoint"),
-]
-
-
-def test_a_damaged_or_newer_checkpoint_changes_nothing(pools, tmp_path):
-    pools.run(2, pass_on, source=None, target=tmp_path / "whole")
-    for number, (damage, message) in enumerate(DAMAGE):
-        folder = shutil.copytree(tmp_path / "whole", tmp_path / str(number))
-        damage(folder)
-        pools.run(2, refuses, folder=folder, message=message)
-
-
-def changed(change):
-    def make():
-        module = Net()
-        change(module)
-        return module
-
-    return make
-
-
-@on_ranks(2)
-def test_a_checkpoint_of_something_else_changes_nothing(rank, tmp_path):
-    pass_on(rank, None, tmp_path)
-    for change, message in [
-        (
-            lambda net: setattr(net, "extra", nn.Linear(2, 2)),
-            "the model has 'extra.bias' and 1 more",
-        ),
-        (lambda net: delattr(net, "unused"), "the checkpoint has 'unused', which the model lacks"),
-        (
-            lambda net: setattr(net, "unused", nn.Parameter(torch.zeros(4))),
-            r"'unused' is .* \(3,\)",
-        ),
-        (lambda net: net.layers[3].float(), "'layers.3.weight' is torch.bfloat16"),
-    ]:
-        refuses(rank, tmp_path, message, module=changed(change))
-    model, _ = build(rank, shard=False)
-    before, params = snapshot(model, _)[0], list(model.parameters())
-    for optimizer, message in [
-        (mixed(params, torch.optim.SGD), "state of AdamW for group 0, and the optimizer is SGD"),
-        (fused(params[1:]), "which the optimizer lacks"),
-        (
-            fused([{"params": params[:1]}, {"params": params[1:]}]),
-            r"has 1 group\(s\), and this one 2",
-        ),
-    ]:
-        with pytest.raises(RuntimeError, match=message):
-            load_checkpoint(tmp_path, model, optimizer)
-    assert_identical(model.state_dict(), before)
-
-
-@on_ranks(2)
-def test_a_save_that_fails_on_one_rank_keeps_the_last_checkpoint(rank, tmp_path):
-    pass_on(rank, None, tmp_path)
-    model, optimizer = build(rank)
-    with pytest.raises(RuntimeError, match=r"extra could not be loaded again.*was not saved"):
-        save_checkpoint(tmp_path, model, optimizer, extra=Stack(1) if rank.index else None)
-    full = mock.Mock(side_effect=OSError("No space left"), wraps=None)
-    target = "resolve_data" if rank.index else "unused"
-    with mock.patch.object(storage._SavePlanner, target, full, create=True):
-        with pytest.raises(RuntimeError, match=r"rank 1 could not write.*No space left"):
-            save_checkpoint(tmp_path, model, optimizer)
-    with pytest.raises(RuntimeError, match="one shared folder"):
-        save_checkpoint(tmp_path / "elsewhere" if rank.index else tmp_path, model, optimizer)
-    dist.barrier()
-    assert load_checkpoint(tmp_path, model, optimizer) == rank.index
-
-
-KILLED_SAVE = """
-    from gradbuf._checkpoint import storage
-    optimizer = gradbuf.optim.AdamW(model.parameters(), shard=True)
-    optimizer.step()
-    gradbuf.save_checkpoint({folder!r}, model, optimizer, extra="first")
-    calls = iter(range({calls}))
-    original = {victim}
-
-    def dying(*arguments):
-        if next(calls, None) is None:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return original(*arguments)
-
-    {victim} = dying
-    gradbuf.save_checkpoint({folder!r}, model, optimizer, extra="second")
-"""
-
-
-def load_and_save(rank, folder):
-    model = wrap(nn.Sequential(*[nn.Linear(8, 8) for _ in range(4)]))
-    optimizer = fused(model.parameters())
-    extra = load_checkpoint(folder, model, optimizer)
-    save_checkpoint(folder, model, optimizer)
-    return extra, len(optimizer.state)
-
-
-@pytest.mark.host
-@pytest.mark.heavy
-@pytest.mark.parametrize(
-    ("victim", "calls"), [("storage._SavePlanner.resolve_data", 9), ("os.replace", 0)]
-)
-def test_a_killed_save_leaves_the_previous_checkpoint(pools, victim, calls, tmp_path):
-    folder = tmp_path / "run"
-    script = KILLED_SAVE.format(folder=str(folder), victim=victim, calls=calls)
-    with ranks_running(script, 1, tmp_path) as (process,):
-        code, output = outcome(process)
-    assert code == -9, output
-    assert len(list(folder.glob("data-*"))) == 2
-    assert pools.run(1, load_and_save, folder=folder) == [("first", 8)]
-    assert len(list(folder.glob("data-*"))) == 1
 
 
 def released_run(rank):

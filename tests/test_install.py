@@ -73,6 +73,9 @@ class Site:
     def pip(self, *arguments):
         return run(self.python, "-m", "pip", *arguments, **self.options)
 
+    def build_quickly(self):
+        self.options["env"]["GRADBUF_CXXFLAGS"] = "-O0"
+
     def reuse_build(self):
         """The same sources and torch share a build, wherever they are installed."""
         key = _build.build_key()
@@ -117,6 +120,7 @@ def test_the_wheel_has_sources_and_types_under_one_top_level_name(wheel):
 
 def test_two_ranks_build_at_once_after_a_killed_build(wheel, tmp_path):
     site = Site(tmp_path)
+    site.build_quickly()
     site.pip("install", wheel)
     command = [site.python, "-m", "gradbuf", "check"]
     build = subprocess.Popen(
@@ -146,6 +150,7 @@ def test_installed_from_a_git_url(repository, tmp_path):
 
 def test_built_ahead_of_time_it_needs_no_compiler(repository, tmp_path):
     site = Site(tmp_path)
+    site.build_quickly()
     site.pip("install", "--upgrade", "setuptools")
     site.pip("install", "--no-build-isolation", f"git+file://{repository}")
     site.options["env"]["CXX"] = "no-such-compiler"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.oracle import ALL_SETUPS, WIDTH, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import ALL_SETUPS, WIDTH, Stack, Twins, batch, in_backward, loss_of, owned, wrap
 from support.ranks import on_ranks
 from torch import nn
 
@@ -153,7 +153,7 @@ def test_14_small_bf16_gradients_are_not_lost(rank, setup, fp32_grads, sync_each
     for index, gradient in enumerate([1.0] + [2**-9] * 8):
         model.require_backward_grad_sync = sync_each or index == 8
         model(gradient).backward()
-    assert model.weight.main_grad.tolist() == [1.015625] * 3
+    assert (owned(model.weight, model.weight.main_grad) == 1.015625).all()
     assert setup == "sharded" or model.weight.grad.tolist() == [1.015625] * 3
 
 

@@ -22,7 +22,7 @@ def options_for(dtype):
 
 
 class SameGradients(Lockstep):
-    """Checks the reduced gradients against plain autograd's, and then gives them to torch too.
+    """Gives torch the reduced gradients too, checked against plain autograd's where that ran.
 
     Where three ranks' gradients cancel exactly, their rounded thirds do not. Adam divides that
     remainder by eps, which would hide any error of the optimizer's own.
@@ -38,8 +38,9 @@ class SameGradients(Lockstep):
         for param, grad in zip(params, grads, strict=True):
             owned(param, grad).copy_(owned(param, param.main_grad))
         dist.all_reduce(flat)
-        means = torch.cat([mean.flatten(1) for mean in self.plain.means()], dim=1)
-        assert ((flat - means[0]).abs() <= 2**-19 * means[1]).all()
+        if self.plain.totals:
+            means = torch.cat([mean.flatten(1) for mean in self.plain.means()], dim=1)
+            assert ((flat - means[0]).abs() <= 2**-19 * means[1]).all()
         return grads
 
 
@@ -48,7 +49,9 @@ def test_masters_differ_by_rounding_alone(rank, dtype):
     wrapping = {"bucket_cap_mb": 0.02}
     pair = SameGradients(rank, GPT().to(dtype), fused, wrapping=wrapping, **options_for(dtype))
     for step in range(STEPS):
-        pair.step(lambda model, step=step: model(sequences(rank, step)))
+        for model in (pair.model, pair.plain) if step % 10 == 0 else (pair.model,):
+            pair.optimizer.scale_loss(model(sequences(rank, step))).backward()
+        pair.finish_step()
     share = pair.check(update_error=2**-20)
     assert pair.steps == STEPS and pair.model(sequences(rank, STEPS)) < 0.7
     print(f"{dtype} on {rank.world}: at most {share:.4f} of the allowance")

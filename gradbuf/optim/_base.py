@@ -120,6 +120,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             binding.bind()
         for member in binding.engines:
             member.count_step(self)
+            binding.seen[member].backwards = member.reducer.backwards
 
         with (
             torch.no_grad(),
@@ -149,6 +150,8 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def _check_scale(self) -> None:
         """Raises if the gradients were seen to have another scale than this optimizer's."""
         for engine in self._binding.engines:
+            if engine.reducer.backwards == self._binding.seen[engine].backwards:
+                continue
             scaler, backwards = engine.scaled_by or (self.scaler, 0)
             if backwards + 1 == engine.reducer.backwards and not self.scaler._always_equals(scaler):
                 raise RuntimeError(
@@ -158,9 +161,8 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                 )
             # Only the last stage of a pipeline has a loss.
             stage, stages = engine.settings.place.pipeline
-            ran = engine.reducer.backwards > self._binding.seen[engine].backwards
             scaled = self.scaler._used or (engine.scaled_by and self.scaler._always_equals(scaler))
-            if self.scaler.is_enabled() and ran and not scaled and stage == stages - 1:
+            if self.scaler.is_enabled() and not scaled and stage == stages - 1:
                 raise RuntimeError(
                     "gradbuf: the optimizer has a loss_scale, but the loss was never scaled. Call "
                     "optimizer.scale_loss(loss).backward()."

@@ -48,7 +48,7 @@ def _norm_share(engine: Engine, param: torch.Tensor) -> float:
 
 @dataclass
 class Seen:
-    """A wrapper's counts, of what is not this optimizer's business or has been dealt with."""
+    """A wrapper's counts when this optimizer was built or last stepped."""
 
     backwards: int = 0
     aborts: int = 0
@@ -66,6 +66,7 @@ class Binding:
         self._bound_at: tuple[int, list[int]] | None = None
         self._owners: list[Engine | None] = []
         self._agreed: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self.has_met_a_wrapper = False
         # With the other engines of the same wrappers, which finish their syncs together.
         self.engines: list[Engine] = []
         self.seen: dict[Engine, Seen] = {}
@@ -123,6 +124,7 @@ class Binding:
                 engine.shard()
             if engine not in self._agreed:
                 self._agreed.add(engine)
+                self.has_met_a_wrapper = True
                 engine.optimizers.append(self._optimizer)
             for bucket, layout in enumerate(engine.buffer.buckets):
                 for slot in layout.slots:

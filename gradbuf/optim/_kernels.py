@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from gradbuf import _C
-from gradbuf._backends import DTYPES
+from gradbuf._backends import DTYPES, verified_or
 from gradbuf.kernels import step_reference
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
 
@@ -119,15 +118,4 @@ def verify(kernels: StepKernels, device: torch.device) -> None:
 
 @functools.cache
 def select(device: torch.device) -> StepKernels:
-    try:
-        kernels = native(device)
-        verify(kernels, device)
-    except Exception as error:
-        warnings.warn(
-            f"gradbuf: the optimizer's fused kernels are not usable on {device} ({error!r}). Steps "
-            "are made by plain PyTorch operations, which is right but slower.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return Reference()
-    return kernels
+    return verified_or(Reference, native, verify, device)

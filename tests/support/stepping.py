@@ -8,7 +8,7 @@ import torch
 
 import gradbuf
 from gradbuf.optim._state import MASTER
-from support.oracle import Unwrapped, wrap
+from support.oracle import Unwrapped, batch, loss_of, wrap
 
 LR = 0.01
 
@@ -25,6 +25,17 @@ def mixed(params, inner=None, **options):
 BUILDERS = {"fused": fused, "mixed": mixed}
 both_optimizers = pytest.mark.parametrize("kind", BUILDERS)
 sharded_or_not = pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
+
+
+def loss_at(rank, step, route=None):
+    return lambda model: loss_of(model(batch(rank, step), route))
+
+
+def train(rank, model, optimizer, steps):
+    for step in steps:
+        optimizer.scale_loss(loss_at(rank, step)(model)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def masters_of(optimizer):
