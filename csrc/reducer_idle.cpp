@@ -119,6 +119,7 @@ bool Reducer::has_unsynced_gradients() const {
 void Reducer::prepare_forward() {
   queue_.follow_training_stream();
   require_memory();
+  retire_kept_stand_ins();
   tap_parameters();
   for (Slot& slot : slots_) {
     slot.prepare_for_writers(queue_);

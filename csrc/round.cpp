@@ -124,6 +124,13 @@ void Round::advance(const Bucket* touched) {
 
 void Round::start_closing() {
   exposed_ = std::make_shared<Stopwatch>(device_);
+  // A rank may send this group's opening message only once it has closed an earlier group's round.
+  if (!opening_ || link_.done(*opening_)) {
+    send_agreement();
+  }
+}
+
+void Round::send_agreement() {
   if (opening_) {
     read_opening(/*in_backward=*/false);
   }
@@ -225,6 +232,9 @@ void Round::drop_retired() {
 
 Round::Outcome Round::close() {
   RECORD_USER_SCOPE("gradbuf::finish sync");
+  if (!agreement_) {
+    send_agreement();
+  }
   agreement_->receive(link_.wait(closing_));
   const auto joined = static_cast<int>(agreement_->ranks(Kind::kJoined).size());
   Outcome outcome{

@@ -55,7 +55,7 @@ class Round {
   }
   // During backward; never blocks. `touched` has just had a gradient, or is null.
   void advance(const Bucket* touched);
-  // Starts all that can be started without the agreement's result.
+  // Starts all that can be started without waiting.
   void start_closing();
   Outcome close();
 
@@ -63,6 +63,7 @@ class Round {
   bool scheduled(const Reducer& reducer) const;
   void schedule(const std::vector<Reducer*>& reducers, bool in_backward);
   void read_opening(bool in_backward);
+  void send_agreement();
   void send_next(Bucket::State when);
   std::string disagreement(const Section& section) const;
   void learn_order();

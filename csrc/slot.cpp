@@ -106,7 +106,9 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
   if (!placed()) {
     return;
   }
-  reduced_ = reduced_ && has_grad();
+  if (reduced() && !has_grad()) {
+    scale_ = Scale::kReducedIfPutBack;
+  }
   if (!has_grad() && (content_ != Content::kZero || written_since_settled())) {
     content_ = Content::kStale;
     if (direct_) {
@@ -130,7 +132,7 @@ void Slot::forget() {
 void Slot::mark_zeroed() {
   forget();
   content_ = Content::kZero;
-  reduced_ = false;
+  scale_ = Scale::kLocal;
   published_as_ = Form::kNothing;
   settled_version_ = placed() ? version_of(main_grad_) : 0;
 }
@@ -160,9 +162,11 @@ void Slot::follow_param(WriteQueue& queue) {
 
 void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
   forget();
-  reduced_ = reduced_ && has_grad();
+  if (!has_grad() || (scale_ == Scale::kReducedIfPutBack && grad_replaced())) {
+    scale_ = Scale::kLocal;
+  }
   TORCH_CHECK(
-      !reduced_ || shares.divisor == shares.ranks || !grad_replaced() || shard_.stand_in.defined(),
+      !reduced() || shares.divisor == shares.ranks || !grad_replaced() || shard_.stand_in.defined(),
       "gradbuf: the .grad of the expert '", name_,
       "' was replaced after a sync, and may be either "
       "this rank's gradient or the mean, which differ in scale. Edit the mean in place, or call "
@@ -219,7 +223,7 @@ void Slot::read_grad(WriteQueue& queue) {
 }
 
 int64_t Slot::resume_factor(Shares shares) const {
-  if (!reduced_) {
+  if (!reduced()) {
     return 1;
   }
   if (stands_in(param_.grad())) {
@@ -249,7 +253,9 @@ void Slot::resume_sum(Shares shares, WriteQueue& queue) {
     write({}, Op::kMultiply, factor, queue);
   }
   // Should this pass fail, the next reads a separate `.grad` again, which still shows the result.
-  reduced_ = reduced_ && !aliases_view(param_.grad());
+  if (aliases_view(param_.grad())) {
+    scale_ = Scale::kLocal;
+  }
 }
 
 // With `.grad` in place, AccumulateGrad would add into a bucket that may be in flight.
@@ -390,7 +396,7 @@ void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
 
 void Slot::settle(bool reduced) {
   forget();
-  reduced_ = reduced && published();
+  scale_ = reduced && published() ? Scale::kReduced : Scale::kLocal;
   settled_version_ = version_of(main_grad_);
   if (published()) {
     published_version_ = version_of(param_.grad());

@@ -58,7 +58,7 @@ class Slot {
   Use use() const;
   // Whether the slot holds the result of a sync, which resume_sum() has not yet taken back.
   bool reduced() const {
-    return reduced_;
+    return scale_ != Scale::kLocal;
   }
 
   // Returns `main_grad`. What the slot held in an earlier place moves with it.
@@ -116,6 +116,12 @@ class Slot {
     kSum,     // this rank's sum
     kDivided, // that sum over the number of ranks
   };
+  enum class Scale {
+    kLocal,
+    kReduced,
+    kReducedIfPutBack, // a forward found no `.grad`, so any but the published one is a local
+                       // gradient
+  };
   enum class Form { kNothing, kAlias, kCopy };
 
   bool aliases_view(const at::Tensor& grad) const;
@@ -142,7 +148,7 @@ class Slot {
   std::optional<at::TensorGeometry> geometry_;
   Content content_ = Content::kZero;
   Use use_ = Use::kNone;
-  bool reduced_ = false;
+  Scale scale_ = Scale::kLocal;
   WriteQueue::Ticket ticket_ = 0;
   int64_t settled_version_ = 0, opened_version_ = 0;
 

@@ -12,7 +12,8 @@ _ZERO_BY_NUMBER = (_aten.fill_.Scalar, _aten.mul_.Scalar, _aten.mul_.Tensor)
 
 class ShardedGrad(torch.Tensor):
     _parameter: str
-    _buffered: torch.Tensor
+    # An alias holds the stand-in that it came from, which then counts as kept.
+    _source: torch.Tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -21,15 +22,19 @@ class ShardedGrad(torch.Tensor):
             cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
         )
         grad._parameter = parameter
-        grad._buffered = values
+        grad._source = values
         return grad
+
+    @property
+    def _buffered(self) -> torch.Tensor:
+        return self._source._buffered if isinstance(self._source, ShardedGrad) else self._source
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded gradient of '{self._parameter}'>"
 
     def retire(self) -> torch.Tensor:
         """Cuts it off from the buffer, and returns what it stood for."""
-        values, self._buffered = self._buffered, torch.empty(0)
+        values, self._source = self._source, torch.empty(0)
         return values
 
     @property
@@ -57,9 +62,12 @@ class ShardedGrad(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is _aten.detach.default:
-            return cls(args[0]._parameter, args[0]._buffered)
+            return cls(args[0]._parameter, args[0])
         if func is _aten.zeros_like.default:
-            return func(torch.empty_like(args[0]._buffered), **(kwargs or {}))
+            return func(
+                torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device),
+                **(kwargs or {}),
+            )
         by_zero = len(args) == 2 and isinstance(args[1], (int, float)) and args[1] == 0
         if func is _aten.zero_.default or (by_zero and func in _ZERO_BY_NUMBER):
             args[0]._buffered.zero_()

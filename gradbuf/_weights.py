@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -27,22 +28,12 @@ class _Block:
     flat: torch.Tensor
     uneven_shard: tuple[int, int] | None
 
-    def gather_evenly(self, channel: Channel, poison: bool) -> _C.Transfer:
-        if poison:
-            # A reader that slips past the guards then finds NaN, not the last step's weights.
-            shard = self.flat.numel() // channel.world
-            self._fill_around((channel.rank * shard, (channel.rank + 1) * shard), torch.nan)
-        return channel.sequencer.gather_shards(self.flat)
-
     def gather_unevenly(self, channel: Channel) -> _C.Transfer:
         assert self.uneven_shard is not None
         # Adding zeros to the bits changes none of them.
-        self._fill_around(self.uneven_shard, 0)
+        self.flat[: self.uneven_shard[0]].zero_()
+        self.flat[self.uneven_shard[1] :].zero_()
         return channel.sequencer.sum(self.flat.view(torch.int32))
-
-    def _fill_around(self, shard: tuple[int, int], value: float) -> None:
-        self.flat[: shard[0]].fill_(value)
-        self.flat[shard[1] :].fill_(value)
 
 
 def _address(param: torch.Tensor) -> tuple[int, torch.dtype, tuple[int, ...]]:
@@ -115,8 +106,11 @@ class WeightBuffer:
             del own
             self._lone_users = _storage_users(param)
 
-    def gather(self, buckets: Iterable[int], overlap: bool) -> None:
-        """Collective. With `overlap`, whatever reads a weight next waits for its bucket."""
+    def gather(self, buckets: Iterable[int], changed: set[int], overlap: bool) -> None:
+        """Collective. With `overlap`, whatever reads a weight next waits for its bucket.
+
+        `changed` has the slots whose weights the step has written.
+        """
         if self._channel.buckets is None:
             return
         order = self._in_forward_order(buckets)
@@ -124,15 +118,31 @@ class WeightBuffer:
         uneven = [block for bucket in order for block in self._blocks[bucket][1:]]
         for transfer in [block.gather_unevenly(self._channel) for block in uneven]:
             self._channel.sequencer.wait(transfer)
-        gathers = [
-            Gather(self._params(b), self._blocks[b][0].gather_evenly(self._channel, overlap))
-            for b in order
-        ]
+        gathers = []
+        for bucket in order:
+            if overlap:
+                self._poison(bucket, changed)
+            transfer = self._channel.sequencer.gather_shards(self._blocks[bucket][0].flat)
+            gathers.append(Gather(self._params(bucket), transfer))
         module = self._inventory.module()
         unguarded = (
             self._unguardable(gathers, module) if overlap and module is not None else gathers
         )
         self._arrivals.expect(gathers, unguarded, module)
+
+    def _poison(self, bucket: int, changed: set[int]) -> None:
+        """A reader that slips past the guards then finds NaN, not the last step's weights.
+
+        The others get the bits that they have, and a graph that saved them may still read them.
+        """
+        layout, flat = self._buffer.buckets[bucket], self._blocks[bucket][0].flat
+        own_start, own_stop = layout.shard(self._channel.rank, self._channel.world)
+        spans = zip(layout.slots, layout.offsets, (*layout.offsets[1:], layout.numel), strict=True)
+        for stale, run in itertools.groupby(spans, key=lambda span: span[0] in changed):
+            if stale:
+                bounds = [bound for _, *span in run for bound in span]
+                flat[bounds[0] : min(bounds[-1], own_start)].fill_(torch.nan)
+                flat[max(bounds[0], own_stop) : bounds[-1]].fill_(torch.nan)
 
     def _unguardable(self, gathers: Sequence[Gather], module: torch.nn.Module) -> list[Gather]:
         """No guard sees TorchScript, or another tensor over a weight, as in a kept state_dict()."""

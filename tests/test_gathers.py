@@ -1,6 +1,7 @@
 """overlap_gather=True: nobody reads half-gathered weights unknowingly."""
 
 import copy
+import functools
 import io
 import os
 import warnings
@@ -155,17 +156,21 @@ def test_deleting_the_wrapper_leaves_an_ordinary_model(rank):
 @pytest.mark.host
 @on_ranks(2)
 def test_a_reader_that_no_guard_sees_finds_nan_and_not_old_weights(rank):
-    model = wrap(nn.Linear(64, 64, bias=False))
+    module = nn.ParameterDict({"unused": torch.ones(64), "weight": torch.ones(64, 64)})
+    module["also_unused"] = torch.ones(64)
+    model = wrap(module, bucket_cap_mb=1)
     optimizer = fused(model.parameters(), shard=True, overlap_gather=True)
     model.weight.sum().backward()
-    gather = optimizer._gather
-    with mock.patch.object(optimizer, "_gather"):
+    with mock.patch.object(optimizer, "_gather") as withheld:
         optimizer.step()
+    gather = functools.partial(optimizer._gather, *withheld.call_args.args)
     # Rank 0 reads while rank 1 has yet to send its half.
     if rank.index == 0:
         gather()
         with torch._C.DisableTorchFunctionSubclass():
-            assert model.weight[32:].isnan().all()
+            assert model.weight[33:].isnan().all()
+            # A graph that saved these may still read them, since their versions have not changed.
+            assert (model.unused == 1).all() and (model.also_unused == 1).all()
     dist.barrier()
     if rank.index == 1:
         gather()

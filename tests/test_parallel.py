@@ -182,6 +182,43 @@ def test_experts_follow_when_a_rank_is_busy_with_another_wrapper(rank, event):
     assert_gradients(model, true_gradients(groups, [1], absent=[0, 2, 3]))
 
 
+@on_ranks(4)
+@sharded_or_not
+def test_a_gradient_that_is_set_aside_during_a_forward(rank, shard):
+    groups = groups_for(expert=2)
+    model = split_model(rank, groups)
+    fused(model.parameters(), shard=shard)
+    model(rank.index, 0).backward()
+    kept = [param.grad for param in model.parameters()]
+    model.zero_grad()
+    loss = model(rank.index, 1)
+    for param, grad in zip(model.parameters(), kept, strict=True):
+        param.grad = grad
+    if shard:
+        with pytest.raises(RuntimeError, match="is sharded"):
+            model.finish_grad_sync()
+    else:
+        loss.backward()
+        assert_gradients(model, true_gradients(groups, [0, 1]))
+
+
+@on_ranks(4)
+def test_two_wrappers_with_experts_and_buffers_and_a_rank_without_backward(rank):
+    groups, models = groups_for(expert=2), []
+    for _ in range(2):
+        module = Split(groups)
+        module.count = nn.Buffer(torch.zeros(1))
+        models.append(
+            wrap(module.to(rank.device), parallel_groups=groups, expert_params=["expert"])
+        )
+    optimizer = fused(nn.ModuleList(models).parameters())
+    if rank.index:
+        sum(model(rank.index, 0) for model in models).backward()
+    optimizer.step()
+    for model in models:
+        assert_gradients(model, true_gradients(groups, [0], absent=[0]))
+
+
 def fail():
     raise MemoryError
 

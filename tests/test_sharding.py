@@ -136,10 +136,11 @@ def test_every_usual_way_of_zeroing_in_place(rank, way):
 
 @on_ranks(2)
 @pytest.mark.parametrize("zeroing", ["zero_grad", "zero_grad_buffer"])
-def test_a_kept_grad_does_not_become_the_next_gradient(rank, zeroing):
+@pytest.mark.parametrize("keep", ["itself", "alias"])
+def test_a_kept_grad_does_not_become_the_next_gradient(rank, zeroing, keep):
     model = wrap(nn.Linear(2, 2).to(rank.device), "sharded")
     model.bias.sum().backward()
-    kept = model.bias.grad
+    kept = model.bias.grad if keep == "itself" else model.bias.grad.data.detach()
     getattr(model, zeroing)()
     (3 * model.bias.sum()).backward()
     kept.zero_()

@@ -141,7 +141,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                 self._update(work, verdict)
                 torch.autograd.graph.increment_version([piece.param for piece in pieces])
             if not aborted:
-                self._gather()
+                self._gather(pieces)
             self.scaler._update(verdict.overflowed, verdict.proceed)
             self._skips.record(verdict)
         self._skips.warn()
@@ -196,12 +196,13 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                     if (piece := pieces.get(id(param))) is not None:
                         yield number, piece
 
-    def _gather(self) -> None:
+    def _gather(self, updated: list[Piece]) -> None:
         for engine in self._binding.engines:
             if engine.weights is not None:
                 # Not only the pieces that changed here: a rank may have set a `.grad` to None.
                 buckets = {p.bucket for p in self._binding.pieces.values() if p.engine is engine}
-                engine.weights.gather(buckets, self._options.overlap_gather)
+                changed = {piece.slot for piece in updated if piece.engine is engine}
+                engine.weights.gather(buckets, changed, self._options.overlap_gather)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("_max_grad_norm", "scaler", "_options", "_held")
