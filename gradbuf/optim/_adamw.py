@@ -10,7 +10,6 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from gradbuf import _C
-from gradbuf._inventory import is_dense
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
 from gradbuf.optim import _kernels, _state
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
@@ -163,20 +162,13 @@ class AdamW(MainGradOptimizer):
 
     def _fit_row(self, piece: Piece, state: dict[str, Any]) -> AdamRow:
         """Makes state that is missing, and converts what was loaded, moved or left behind."""
-        grad, weight = piece.grad, piece.weight
-        _state.check_dtype(piece)
-        if weight.stride() != grad.stride() and not is_dense(weight):
-            weight = torch.empty_like(grad, dtype=weight.dtype).copy_(weight)
+        master = _state.master_of(piece, state)
+        grad, weight = piece.grad, _state.dense_weight(piece.weight, piece.grad)
         for key in _MOMENTS:
             if not _state.fits(state.get(key), grad):
                 zeros = grad.new_zeros(()).expand(grad.shape)
                 state[key] = _state.laid_out(state.get(key, zeros), piece, key)
-        if weight.dtype is torch.float32:
-            state.pop(_state.MASTER, None)
-        elif not _state.fits(state.get(_state.MASTER), grad):
-            source = state.get(_state.MASTER, weight)
-            state[_state.MASTER] = _state.laid_out(source, piece, _state.MASTER)
-        master = state.get(_state.MASTER, weight)
+        master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 
     def _step_indices(

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import optim
 
-from gradbuf._inventory import is_dense
 from gradbuf.kernels.reference import Op
 from gradbuf.optim import _state
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
@@ -194,7 +193,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             (m, p.weight) for m, p in zip(masters, pieces, strict=True) if p.weight.dtype != m.dtype
         ]
         # A weight that is not its master's cast has been loaded or edited since the last step.
-        dense = [(master, _laid_out_like(master, weight)) for master, weight in narrow]
+        dense = [(master, _state.dense_weight(weight, master)) for master, weight in narrow]
         kernel.run([(master, weight, Op.MERGE.value, 1) for master, weight in dense])
         for master, grad in zip(masters, grads, strict=True):
             master.grad = grad
@@ -211,15 +210,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 weight.copy_(written)
 
     def _master(self, piece: Piece) -> torch.Tensor:
-        state, weight = self.state[piece.param], piece.weight
-        _state.check_dtype(piece)
-        if weight.dtype is torch.float32:
-            state.pop(_state.MASTER, None)
-            return weight.detach().requires_grad_()
-        if not _state.fits(state.get(_state.MASTER), piece.grad):
-            source = state.get(_state.MASTER, weight)
-            state[_state.MASTER] = _state.laid_out(source, piece, _state.MASTER)
-        return state[_state.MASTER].detach().requires_grad_()
+        master = _state.master_of(piece, self.state[piece.param])
+        return (piece.weight if master is None else master).detach().requires_grad_()
 
     @contextlib.contextmanager
     def _lend(self, masters: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
@@ -249,9 +241,3 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 for param in params:
                     if param in masters:
                         self.state[param].update(inner.state.pop(masters[param], {}))
-
-
-def _laid_out_like(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    if weight.stride() == master.stride() or is_dense(weight):
-        return weight
-    return torch.empty_like(master, dtype=weight.dtype).copy_(weight)

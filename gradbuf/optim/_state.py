@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from gradbuf import _C
 from gradbuf._backends import DTYPES
+from gradbuf._inventory import is_dense
 from gradbuf._slices import Slice
 from gradbuf.optim._binding import Piece
 
@@ -73,12 +74,26 @@ def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
     )
 
 
-def check_dtype(piece: Piece) -> None:
+def master_of(piece: Piece, state: dict[Any, Any]) -> torch.Tensor | None:
+    """Makes or converts the master in `state`. An fp32 weight has none."""
     if piece.param.dtype not in DTYPES:
         raise ValueError(
             f"gradbuf: '{piece.name}' has become {piece.param.dtype}, and the optimizer takes "
             "float32, bfloat16 and float16."
         )
+    weight = piece.weight
+    if weight.dtype is torch.float32:
+        state.pop(MASTER, None)
+    elif not fits(state.get(MASTER), piece.grad):
+        state[MASTER] = laid_out(state.get(MASTER, weight), piece, MASTER)
+    return state.get(MASTER)
+
+
+def dense_weight(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The weight if a kernel can take it, or else a copy that the caller must write back."""
+    if weight.stride() == like.stride() or is_dense(weight):
+        return weight
+    return torch.empty_like(like, dtype=weight.dtype).copy_(weight)
 
 
 def check_slice(name: str, held: Slice | None, wanted: Slice | None) -> None:
