@@ -85,14 +85,15 @@ void bind_reducer(py::module_& module) {
   reducer
       .def(
           py::init([](const std::vector<std::tuple<std::string, at::Tensor, bool>>& parameters,
-                      int64_t divisor, at::ScalarType wire, at::Device device,
+                      bool publishes_grad, int64_t divisor, at::ScalarType wire, at::Device device,
                       std::shared_ptr<Kernel> kernel, py::object host) {
+            const Truth truth = publishes_grad ? Truth::kGrad : Truth::kMainGrad;
             std::vector<Slot> slots;
             for (const auto& [name, param, direct] : parameters) {
-              slots.emplace_back(name, param, direct);
+              slots.emplace_back(name, param, direct, truth);
             }
             return std::make_shared<Reducer>(
-                std::move(slots), divisor, wire, device, std::move(kernel),
+                std::move(slots), truth, divisor, wire, device, std::move(kernel),
                 std::make_unique<PythonWrapperHost>(std::move(host)));
           }))
       .def("add_bucket", &Reducer::add_bucket)
@@ -100,13 +101,13 @@ void bind_reducer(py::module_& module) {
       .def("use_fp32_grad", [](Reducer& self, size_t slot) { self.slot(slot).use_fp32_grad(); })
       .def(
           "shard",
-          [](Reducer& self, size_t slot, at::Tensor stand_in, int64_t begin, int64_t end) {
-            self.slot(slot).shard({std::move(stand_in), begin, end});
-          })
+          [](Reducer& self, size_t slot, std::optional<at::Tensor> stand_in, int64_t begin,
+             int64_t end) { self.slot(slot).shard({stand_in.value_or(at::Tensor()), begin, end}); })
       .def_property_readonly("backwards", &Reducer::backwards)
       .def("count_update", &Reducer::count_update)
       .def_property_readonly("passes", &Reducer::passes);
   bind_flag<&Reducer::require_sync>(reducer, "require_sync");
+  bind_flag<&Reducer::sync_next_backward>(reducer, "sync_next_backward");
   bind_flag<&Reducer::has_comm_hook>(reducer, "has_comm_hook");
   bind_flag<&Reducer::has_buffers>(reducer, "has_buffers");
   bind_flag<&Reducer::sharded>(reducer, "sharded");

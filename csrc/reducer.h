@@ -31,9 +31,11 @@ class Reducer {
   };
   enum class Joining { kNo, kDivideByWorld, kDivideByActive };
 
-  // `divisor`: what a sum over the ranks is divided by. `wire`: the dtype in which it travels.
+  // `truth` is that of all slots. `divisor`: what a sum over the ranks is divided by. `wire`: the
+  // dtype in which it travels.
   Reducer(
       std::vector<Slot> slots,
+      Truth truth,
       int64_t divisor,
       at::ScalarType wire,
       at::Device device,
@@ -42,6 +44,8 @@ class Reducer {
 
   // Python sets these without the lock.
   std::atomic<bool> require_sync{true};
+  // Overrules the forward. It lasts until the next backward or forward.
+  std::atomic<bool> sync_next_backward{false};
   std::atomic<bool> has_comm_hook{false};
   std::atomic<bool> has_buffers{false};
   std::atomic<bool> sharded{false};
@@ -161,6 +165,7 @@ class Reducer {
   void publish(Used used);
 
   std::vector<Slot> slots_;
+  Truth truth_;
   std::vector<Tap> taps_;
   std::vector<Forecast> forecasts_;
   // Null for a parameter that was frozen at the last sync.

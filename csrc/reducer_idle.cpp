@@ -9,12 +9,14 @@ namespace gradbuf {
 
 Reducer::Reducer(
     std::vector<Slot> slots,
+    Truth truth,
     int64_t divisor,
     at::ScalarType wire,
     at::Device device,
     std::shared_ptr<Kernel> kernel,
     std::unique_ptr<WrapperHost> host)
     : slots_(std::move(slots)),
+      truth_(truth),
       taps_(slots_.size()),
       forecasts_(slots_.size()),
       bucket_of_(slots_.size()),
@@ -111,12 +113,17 @@ bool Reducer::trainable() const {
 }
 
 bool Reducer::has_unsynced_gradients() const {
+  if (truth_ == Truth::kMainGrad) {
+    // Anything may have been written since the zeroing, with no backward.
+    return !window_.synced();
+  }
   return std::any_of(slots_.begin(), slots_.end(), [this](const Slot& slot) {
     return window_.unsynced() ? slot.has_grad() : slot.grad_replaced();
   });
 }
 
 void Reducer::prepare_forward() {
+  sync_next_backward = false;
   queue_.follow_training_stream();
   require_memory();
   retire_kept_stand_ins();
@@ -132,8 +139,10 @@ void Reducer::mark_output(const at::Tensor& output, bool sync) {
 }
 
 void Reducer::catch_up_with_grad() {
-  open(Pass::kReading, /*before_any_layer=*/true);
-  close_locally();
+  if (truth_ == Truth::kGrad) {
+    open(Pass::kReading, /*before_any_layer=*/true);
+    close_locally();
+  }
 }
 
 void Reducer::zero() {

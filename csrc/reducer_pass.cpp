@@ -12,7 +12,9 @@ namespace {
 std::string undeclared_write(const Slot& slot) {
   return c10::str(
       "gradbuf: something wrote to the main_grad of '", slot.name(), "' during backward. If its ",
-      "layer adds into main_grad itself, name the parameter in direct_grad_params.");
+      "layer adds into main_grad itself, ",
+      slot.main_grad_rules() ? "give the parameter grad_added_to_main_grad before wrapping."
+                             : "name the parameter in direct_grad_params.");
 }
 
 } // namespace
@@ -68,6 +70,12 @@ void Reducer::open(Pass pass, bool before_any_layer) {
     }
     queue_.flush();
   }
+  if (truth_ == Truth::kMainGrad) {
+    for (Slot& slot : slots_) {
+      slot.absorb_grad(queue_);
+    }
+    queue_.flush();
+  }
   if (joining != Joining::kNo && !was_unsynced) {
     carried_.remember(slots_);
   } else if (joining != Joining::kNo && !new_window) {
@@ -94,9 +102,12 @@ void Reducer::expect_gradients(bool cautious) {
 
 void Reducer::open_for_backward() {
   ++backwards_;
-  // As with torch's DDP, the forward decides. Without one, the flag does as it is now.
+  // As with torch's DDP, the forward decides. Without one, and as with Megatron's, the flag does as
+  // it is now.
   const std::optional<bool> forward = marks_.sync_in_running_graph();
-  open(forward.value_or(require_sync) ? Pass::kSync : Pass::kLocal, forward.has_value());
+  const bool asked = truth_ == Truth::kGrad && forward.has_value() ? *forward : require_sync.load();
+  const bool sync = sync_next_backward.exchange(false) || asked;
+  open(sync ? Pass::kSync : Pass::kLocal, forward.has_value());
   // Without the wrapper's outputs in it, this graph may itself be a nested one.
   expect_gradients(!has_history_ && (!forward.has_value() || running_graph_may_nest()));
 }
@@ -159,7 +170,9 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
     }
   } else {
     check_direct_write(index);
-    TORCH_CHECK(had_gradient || !slot.written_since_settled(), undeclared_write(slot));
+    TORCH_CHECK(
+        had_gradient || slot.main_grad_rules() || !slot.written_since_settled(),
+        undeclared_write(slot));
   }
 
   Forecast& forecast = forecasts_[index];
@@ -190,7 +203,7 @@ void Reducer::check_direct_write(size_t index) {
   if (!slot.written_since_open()) {
     return;
   }
-  TORCH_CHECK(slot.direct(), undeclared_write(slot));
+  TORCH_CHECK(slot.takes_direct_writes(), undeclared_write(slot));
   TORCH_CHECK(
       !bucket_of_[index]->left(), "gradbuf: the main_grad of '", slot.name(),
       "' was written after its bucket had left. ",

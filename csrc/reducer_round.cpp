@@ -36,7 +36,7 @@ void Reducer::send(size_t index, Bucket::State when, Link& link) {
   RECORD_USER_SCOPE(bucket.label);
   queue_.follow_current_stream();
   for (const size_t i : bucket.slots) {
-    if (slots_[i].direct() && slots_[i].written_since_open()) {
+    if (slots_[i].takes_direct_writes() && slots_[i].written_since_open()) {
       slots_[i].take_direct_write();
     }
     if (forecasts_[i].wait() != Wait::kNo && when == Bucket::State::kLeftAtEnd) {
@@ -119,6 +119,7 @@ void Reducer::place_newly_trainable(const Section& section) {
   host_->place(fresh);
   for (const size_t i : unopened) {
     slots_[i].open(queue_, /*before_any_layer=*/true, shares_);
+    slots_[i].absorb_grad(queue_);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <numeric>
 #include <utility>
 
 namespace gradbuf {
@@ -39,7 +40,7 @@ Use Slot::use() const {
   if (use_ >= Use::kUsed) {
     return use_;
   }
-  if (has_grad()) {
+  if (has_grad() || used_since_zeroing_) {
     return Use::kUsed;
   }
   return placed() || param_.requires_grad() ? Use::kTrainable : Use::kNone;
@@ -69,7 +70,7 @@ void Slot::drop_memory() {
 }
 
 void Slot::release() {
-  *this = Slot(std::move(name_), at::Tensor(), direct_);
+  *this = Slot(std::move(name_), at::Tensor(), direct_, truth_);
 }
 
 bool Slot::aliases_view(const at::Tensor& grad) const {
@@ -106,6 +107,10 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
   if (!placed()) {
     return;
   }
+  if (main_grad_rules()) {
+    settled_version_ = version_of(main_grad_);
+    return;
+  }
   if (reduced() && !has_grad()) {
     scale_ = Scale::kReducedIfPutBack;
   }
@@ -131,6 +136,7 @@ void Slot::forget() {
 
 void Slot::mark_zeroed() {
   forget();
+  used_since_zeroing_ = false;
   content_ = Content::kZero;
   scale_ = Scale::kLocal;
   published_as_ = Form::kNothing;
@@ -144,7 +150,7 @@ void Slot::follow_param(WriteQueue& queue) {
       " on ", view_.device(), ". Move or resize the model before wrapping it, or wrap it again.");
   if (param_.is_non_overlapping_and_dense() && !same_layout(param_, view_)) {
     TORCH_CHECK(
-        !shard_.stand_in.defined(), "gradbuf: the memory format of '", name_,
+        !sharded_, "gradbuf: the memory format of '", name_,
         "' changed after it was sharded. Convert the model before building the optimizer.");
     queue.flush();
     at::Tensor& grad = param_.mutable_grad();
@@ -160,8 +166,23 @@ void Slot::follow_param(WriteQueue& queue) {
   }
 }
 
+void Slot::open_main_grad(bool before_any_layer, Shares shares) {
+  TORCH_CHECK(
+      !direct_ || !needs_resuming(shares) || (before_any_layer && !written_since_settled()),
+      "gradbuf: a layer may already have added into the main_grad of '", name_,
+      "', which holds the result of a sync. Call zero_grad_buffer() at the start of each step, ",
+      "and run all backward passes but its last under no_sync().");
+  use_ = used_since_zeroing_ ? Use::kUsed : Use::kNone;
+  content_ = Content::kSum;
+  opened_version_ = version_of(main_grad_);
+}
+
 void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
   forget();
+  if (main_grad_rules()) {
+    follow_param(queue);
+    return open_main_grad(before_any_layer, shares);
+  }
   if (!has_grad() || (scale_ == Scale::kReducedIfPutBack && grad_replaced())) {
     scale_ = Scale::kLocal;
   }
@@ -177,7 +198,7 @@ void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
   if (direct_) {
     const bool current = grad.defined() ? aliases_view(grad) : content_ == Content::kZero;
     TORCH_CHECK(
-        (current && resume_factor(shares) == 1) || (before_any_layer && !written_since_settled()),
+        (current && !needs_resuming(shares)) || (before_any_layer && !written_since_settled()),
         "gradbuf: a layer may already have added into the main_grad of '", name_,
         "', which was still to be zeroed or updated from .grad. Run the forward pass through the "
         "wrapper, or call zero_grad_buffer() before it.");
@@ -222,22 +243,18 @@ void Slot::read_grad(WriteQueue& queue) {
   write(conform(grad, view_), our_copy ? merge : Op::kOverwrite, 1, queue);
 }
 
-int64_t Slot::resume_factor(Shares shares) const {
-  if (!reduced()) {
-    return 1;
-  }
-  if (stands_in(param_.grad())) {
-    return shares.divisor;
-  }
+bool Slot::needs_resuming(Shares shares) const {
   // Nothing can be derived from a stand-in, so what replaced it is this rank's own gradient.
-  return grad_replaced() ? 1 : shares.divisor / shares.ranks;
+  if (!reduced() || (!main_grad_rules() && !only_shard_valid() && grad_replaced())) {
+    return false;
+  }
+  return shares.divisor != shares.ranks || (only_shard_valid() && shares.ranks != 1);
 }
 
 // Turns the result of a sync into local sums that another sync would turn into it again. After a
 // plain all-reduce it is that already.
 void Slot::resume_sum(Shares shares, WriteQueue& queue) {
-  const int64_t factor = resume_factor(shares);
-  if (factor != 1 && stands_in(param_.grad())) {
+  if (needs_resuming(shares) && only_shard_valid()) {
     const auto apply = [&](int64_t begin, int64_t end, Op op, int64_t by) {
       if (begin < end) {
         WriteQueue::Ticket disjoint = 0;
@@ -247,14 +264,31 @@ void Slot::resume_sum(Shares shares, WriteQueue& queue) {
       }
     };
     apply(0, shard_.begin, Op::kOverwrite, 1);
-    apply(shard_.begin, shard_.end, Op::kMultiply, factor);
+    apply(shard_.begin, shard_.end, Op::kMultiply, shares.divisor);
     apply(shard_.end, view_.numel(), Op::kOverwrite, 1);
-  } else if (factor != 1) {
-    write({}, Op::kMultiply, factor, queue);
+  } else if (needs_resuming(shares)) {
+    const int64_t common = std::gcd(shares.divisor, shares.ranks);
+    if (shares.divisor != common) {
+      write({}, Op::kMultiply, shares.divisor / common, queue);
+    }
+    if (shares.ranks != common) {
+      write({}, Op::kAdd, shares.ranks / common, queue);
+    }
   }
   // Should this pass fail, the next reads a separate `.grad` again, which still shows the result.
-  if (aliases_view(param_.grad())) {
+  if (main_grad_rules() || aliases_view(param_.grad())) {
     scale_ = Scale::kLocal;
+  }
+}
+
+// Megatron's optimizers leave an alias in `.grad`. Anything else is a gradient still to be added.
+void Slot::absorb_grad(WriteQueue& queue) {
+  if (main_grad_rules() && placed() && has_grad()) {
+    const at::Tensor grad = std::exchange(param_.mutable_grad(), at::Tensor());
+    if (!aliases_view(grad)) {
+      queue.retain_for_current_stream(grad);
+      take(grad, 1, queue);
+    }
   }
 }
 
@@ -363,6 +397,10 @@ void Slot::cast_into(const at::Tensor& cast, WriteQueue& queue) {
 
 void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
   at::Tensor& grad = param_.mutable_grad();
+  if (main_grad_rules()) {
+    used_since_zeroing_ = used;
+    return;
+  }
   if (!used) {
     content_ = Content::kZero;
     published_as_ = Form::kNothing;
@@ -396,7 +434,7 @@ void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
 
 void Slot::settle(bool reduced) {
   forget();
-  scale_ = reduced && published() ? Scale::kReduced : Scale::kLocal;
+  scale_ = reduced && (published() || main_grad_rules()) ? Scale::kReduced : Scale::kLocal;
   settled_version_ = version_of(main_grad_);
   if (published()) {
     published_version_ = version_of(param_.grad());

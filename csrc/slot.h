@@ -14,17 +14,25 @@ namespace gradbuf {
 // What a rank knows of a parameter. The agreement takes the maximum over the ranks.
 enum class Use : int32_t { kNone, kTrainable, kUsed, kLate };
 
-// A sync sums over `ranks` and divides by `divisor`, which for experts is a multiple of that.
+// A sync sums over `ranks` and divides by `divisor`. The two differ for experts, and for plain
+// sums.
 struct Shares {
   int64_t ranks = 1, divisor = 1;
 };
 
 // A sync leaves only the elements [begin, end) of a sharded slot valid, in memory order. So its
-// `.grad` is a stand-in, which refuses to be read.
+// `.grad`, if it has one, is a stand-in, which refuses to be read.
 struct Shard {
   at::Tensor stand_in;
   int64_t begin = 0, end = 0;
 };
+
+// Where the gradient is between backward passes.
+enum class Truth { kGrad, kMainGrad };
+
+// Note [main_grad rules]
+// Megatron's wrappers publish no `.grad`. Their callers write into `main_grad` in ways that leave
+// no trace, so such a slot always holds a sum, whatever it is, and only a real zeroing ends that.
 
 // Note [.grad is the truth]
 // Between backward passes the user may do anything to `.grad`, and version counters do not see all
@@ -32,8 +40,12 @@ struct Shard {
 // the result back. A slot keeps no state that a failed backward could leave wrong.
 class Slot {
  public:
-  Slot(std::string name, at::Tensor param, bool direct)
-      : name_(std::move(name)), param_(std::move(param)), direct_(direct) {}
+  Slot(std::string name, at::Tensor param, bool direct, Truth truth)
+      : name_(std::move(name)),
+        param_(std::move(param)),
+        direct_(direct),
+        truth_(truth),
+        fp32_grad_(truth == Truth::kMainGrad) {}
 
   const std::string& name() const {
     return name_;
@@ -44,6 +56,13 @@ class Slot {
   // Whether a layer adds into `main_grad` itself.
   bool direct() const {
     return direct_;
+  }
+  bool main_grad_rules() const {
+    return truth_ == Truth::kMainGrad;
+  }
+  // Whether a layer's write, until the bucket leaves, adds to an undivided sum.
+  bool takes_direct_writes() const {
+    return direct_ || (main_grad_rules() && content_ == Content::kSum);
   }
   // A parameter that has never been trainable has no memory.
   bool placed() const {
@@ -75,7 +94,7 @@ class Slot {
   }
   void shard(Shard shard) {
     shard_ = std::move(shard);
-    fp32_grad_ = true;
+    sharded_ = fp32_grad_ = true;
   }
   bool stand_in_taken_away() const {
     return shard_.stand_in.defined() && !stands_in(param_.grad());
@@ -95,6 +114,7 @@ class Slot {
   // During one.
   void open(WriteQueue& queue, bool before_any_layer, Shares shares);
   void resume_sum(Shares shares, WriteQueue& queue);
+  void absorb_grad(WriteQueue& queue);
   void hide_grad();
   at::Tensor unhide_grad(bool keep_as_cast);
   bool written_since_open() const;
@@ -128,7 +148,12 @@ class Slot {
   bool stands_in(const at::Tensor& grad) const {
     return grad.defined() && grad.is_same(shard_.stand_in);
   }
-  int64_t resume_factor(Shares shares) const;
+  // Whether the result of a sync is valid in the shard alone.
+  bool only_shard_valid() const {
+    return main_grad_rules() ? sharded_ : stands_in(param_.grad());
+  }
+  bool needs_resuming(Shares shares) const;
+  void open_main_grad(bool before_any_layer, Shares shares);
   bool is_published(const at::Tensor& grad) const;
   void follow_param(WriteQueue& queue);
   void read_grad(WriteQueue& queue);
@@ -139,7 +164,9 @@ class Slot {
   std::string name_;
   at::Tensor param_;
   bool direct_;
-  bool fp32_grad_ = false;
+  Truth truth_;
+  bool fp32_grad_;
+  bool sharded_ = false;
   Shard shard_;
 
   // Two tensors over the same memory. Only the user's writes move `main_grad_`'s version.
@@ -148,6 +175,8 @@ class Slot {
   std::optional<at::TensorGeometry> geometry_;
   Content content_ = Content::kZero;
   Use use_ = Use::kNone;
+  // Where no `.grad` remembers it.
+  bool used_since_zeroing_ = false;
   Scale scale_ = Scale::kLocal;
   WriteQueue::Ticket ticket_ = 0;
   int64_t settled_version_ = 0, opened_version_ = 0;

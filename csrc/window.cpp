@@ -33,8 +33,8 @@ bool Window::enter(const std::vector<Slot>& slots) {
 }
 
 void Window::end(const std::vector<Slot>& slots) {
-  const auto published = [](const Slot& slot) { return slot.published(); };
-  if (counted_ && state_ != State::kEmpty && std::any_of(slots.begin(), slots.end(), published)) {
+  const auto filled = [](const Slot& slot) { return slot.published() || slot.main_grad_rules(); };
+  if (counted_ && state_ != State::kEmpty && std::any_of(slots.begin(), slots.end(), filled)) {
     ++number_;
   }
   state_ = State::kEmpty;

@@ -26,6 +26,9 @@ class Window {
   bool unsynced() const {
     return state_ == State::kUnsynced;
   }
+  bool synced() const {
+    return state_ == State::kSynced;
+  }
 
  private:
   enum class State { kEmpty, kUnsynced, kSynced };

@@ -63,6 +63,7 @@ class Joining(enum.Enum):
 
 class Reducer:
     require_sync: bool
+    sync_next_backward: bool
     has_comm_hook: bool
     has_buffers: bool
     sharded: bool
@@ -74,6 +75,7 @@ class Reducer:
     def __init__(
         self,
         parameters: Sequence[tuple[str, torch.Tensor, bool]],
+        publishes_grad: bool,
         divisor: int,
         wire: torch.dtype,
         device: torch.device,
@@ -83,7 +85,7 @@ class Reducer:
     ) -> None: ...
     def count_update(self) -> None: ...
     def use_fp32_grad(self, slot: int, /) -> None: ...
-    def shard(self, slot: int, stand_in: torch.Tensor, begin: int, end: int, /) -> None: ...
+    def shard(self, slot: int, stand_in: torch.Tensor | None, begin: int, end: int, /) -> None: ...
     def refill_bucket(
         self, index: int, flat: torch.Tensor, offsets: Sequence[int], /
     ) -> list[torch.Tensor]: ...

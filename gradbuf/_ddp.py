@@ -43,6 +43,21 @@ def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+@dataclasses.dataclass(frozen=True)
+class _ReducerCalls:
+    """What Lightning, Accelerate and torch's pipelining call on torch's `reducer`."""
+
+    engines: Sequence[_engine.Engine]
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        """The next backward syncs, even if its forward ran under no_sync()."""
+        for engine in self.engines:
+            engine.reducer.sync_next_backward = True
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Averages gradients over the ranks into fp32 `main_grad` buffers, while backward runs.
 
@@ -308,6 +323,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def join_hook(self, **kwargs: Any) -> JoinHook:
         divide = kwargs.get("divide_by_initial_world_size", True)
         return _join.GradbufJoinHook(self, self._running_engine(), divide)
+
+    @property
+    def reducer(self) -> _ReducerCalls:  # type: ignore[override]
+        return _ReducerCalls(self._engine.family if self._engine else ())
 
     @property
     def require_backward_grad_sync(self) -> bool:

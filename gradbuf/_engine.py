@@ -78,6 +78,10 @@ class Settings:
     has_experts: bool
     experts: bool = False
     """Whether these parameters are the experts, which a group within the data group reduces."""
+    publishes_grad: bool = True
+    """If not, `main_grad` is the only gradient, as in Megatron."""
+    divisor: int | None = None
+    """Of the sum over the ranks, if it is not the number of data-parallel ranks."""
 
     def describe(self) -> list[str]:
         caps = ", ".join(f"{numel * 4 / 2**20:.9g}" for numel in self.caps.sizes)
@@ -145,7 +149,8 @@ class Engine:
         self.data_size = channel.world * (settings.place.expert[1] if settings.experts else 1)
         self.reducer = _C.Reducer(
             [(entry.name, entry.param, entry.direct) for entry in entries],
-            self.data_size,
+            settings.publishes_grad,
+            settings.divisor or self.data_size,
             settings.wire_dtype,
             inventory.device,
             self.backend.kernel,
