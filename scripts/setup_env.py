@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_TORCH = (2, 11)
+EXTRAS = "dev,megatron,lightning,transformers"
 
 
 def succeeds(*command: str) -> bool:
@@ -47,7 +48,7 @@ def main(folder: Path) -> None:
     if not Path(python).exists():
         venv.create(folder, with_pip=True, symlinks=True)
         inherit_packages(python)
-    requirements = ["--editable", f"{ROOT}[dev]"]
+    requirements = ["--editable", f"{ROOT}[{EXTRAS}]"]
     if not has_gpu() and not succeeds(python, "-m", "pip", "show", "torch"):
         if version := newest_cpu_torch(python):
             requirements.append(f"torch=={version}")

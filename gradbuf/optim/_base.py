@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import itertools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 
 from gradbuf import _engine
 from gradbuf.optim import _kernels, _verdict
-from gradbuf.optim._binding import Binding, Piece
+from gradbuf.optim._binding import Binding, Piece, Seen
 from gradbuf.optim._scaler import LossScale, Scaler, check_positive
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._stored import StoredOptimizer
@@ -30,6 +32,17 @@ class Options:
     unused_as_zero: bool
     shard: bool
     overlap_gather: bool
+
+
+@dataclass
+class Requests:
+    """What a scaler or a host has done to this step's gradients, or has left for the step to do."""
+
+    scale: torch.Tensor | None = None
+    """A host's loss scale."""
+    max_norm: float | None = None
+    unscaled_at: list[int] | None = None
+    """The wrappers' counts of backwards when the gradients were unscaled in place."""
 
 
 class MainGradOptimizer(StoredOptimizer, abc.ABC):
@@ -51,13 +64,16 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._binding = Binding(self, self._options.shard, facts)
         _engine.all_optimizers[next(_numbers)] = self
         self._last: Verdict | None = None
+        self._requests = Requests()
         # One list, which the binding keeps up to date.
         self.scaler._engines = self._binding.engines
+        self.scaler._optimizer = weakref.ref(self)
         self._restart_skips(skipped_steps)
 
     def _restart_skips(self, total: int) -> None:
-        # A dynamic scale finds its level by overflowing.
-        self._skips = Skips(10 if self.scaler._is_dynamic else 1, total)
+        self._skips = Skips(total)
+        if self.scaler._is_dynamic:
+            self._skips.expect_overflows()
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -89,6 +105,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        self._requests = Requests()
         for engine in self._binding.engines:
             engine.end_aborted_step()
 
@@ -96,47 +113,97 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def _update(self, work: Work, verdict: Verdict) -> None:
         """Changes the pieces' weights and state if the verdict says so."""
 
-    def _step(self, tokens: Tokens) -> Verdict:
-        _verdict.check_tokens(tokens)
+    def _finish_sync(self) -> tuple[bool, bool]:
+        """Returns whether the step was aborted, and whether a rank has joined."""
         binding = self._binding
         binding.find(self._params())
         binding.check_all_wrapped()
         self._check_scale()
-        engine = binding.widest
-        device = engine.inventory.device
+        joined = not self._meets_abort() and _engine.finish(binding.engines)
         aborted = self._meets_abort()
-        joined = False
-        if not aborted:
-            joined = _engine.finish(binding.engines)
-            aborted = self._meets_abort()
-        if tokens is not None and (joined or engine.joining):
+        if not self._alone(aborted):
+            binding.bind()
+        return aborted, joined
+
+    def _alone(self, aborted: bool) -> bool:
+        # The rank that aborted need not come here, unless other groups hold part of the model.
+        return aborted and not self._binding.widest.settings.place.splits_model
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        device = self._binding.widest.inventory.device
+        index = device.index if device.type != "cpu" else None
+        with torch.no_grad(), torch.accelerator.device_index(index):
+            yield
+
+    def _backwards(self) -> list[int]:
+        return [engine.reducer.backwards for engine in self._binding.engines]
+
+    def _unscale_factor(self) -> torch.Tensor:
+        device, requests = self._binding.widest.inventory.device, self._requests
+        if requests.unscaled_at is None:
+            scale = self.scaler._scale_on(device) if requests.scale is None else requests.scale
+            return scale.to(device).reciprocal()
+        if requests.unscaled_at != self._backwards():
+            raise RuntimeError(
+                "gradbuf: a backward came after unscale_(), so the gradients may have two scales. "
+                "Unscale after the last backward, and to leave out a step call "
+                "optimizer.zero_grad()."
+            )
+        return torch.ones((), dtype=torch.float32, device=device)
+
+    def _unscale_now(self) -> None:
+        """Collective. Finishes the sync, and leaves the true gradients in the buffer."""
+        aborted, _ = self._finish_sync()
+        if aborted or not (self.scaler.is_enabled() or self._requests.scale is not None):
+            return
+        with self._on_device():
+            factor = self._unscale_factor()
+            # Through `.data`, these writes do not look like a layer's.
+            grads = [piece.grad.data for _, piece in self._pieces_to_update()]
+            if grads and self._requests.unscaled_at is None:
+                torch._foreach_mul_(grads, factor)
+        self._requests.unscaled_at = self._backwards()
+
+    def _norm_now(self) -> torch.Tensor:
+        """Collective. Finishes the sync, and returns the norm that the step will find."""
+        aborted, joined = self._finish_sync()
+        with self._on_device():
+            work = [] if aborted else list(self._pieces_to_update())
+            return self._judge(work, None, aborted, joined).norm
+
+    def _judge(self, work: Work, tokens: Tokens, aborted: bool, joined: bool) -> Verdict:
+        engine, unscale = self._binding.widest, self._unscale_factor()
+        kernels = _kernels.select(engine.inventory.device)
+        pieces = [piece for _, piece in work]
+        message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted)
+        if joined:
+            # Joined ranks answer syncs only. Unsharded, every rank's share is the same.
+            message *= engine.channel.world
+        elif not self._alone(aborted):
+            _verdict.share(message, engine)
+        limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
+        return _verdict.decide(message, engine, unscale, min(limits, default=None))
+
+    def _step(self, tokens: Tokens) -> Verdict:
+        _verdict.check_tokens(tokens)
+        binding = self._binding
+        aborted, joined = self._finish_sync()
+        if tokens is not None and (joined or binding.widest.joining):
             raise RuntimeError(
                 "gradbuf: tokens= is not possible under join(). Let a rank without data call "
                 "optimizer.step(tokens=0) with no backward."
             )
-        # The rank that aborted need not come here, unless other groups hold part of the model.
-        alone = aborted and not engine.settings.place.splits_model
-        if not alone:
-            binding.bind()
-        for member in binding.engines:
-            member.count_step(self)
-            binding.seen[member].backwards = member.reducer.backwards
-
-        with (
-            torch.no_grad(),
-            torch.accelerator.device_index(device.index if device.type != "cpu" else None),
-        ):
+        if aborted:
+            self._requests = Requests()
+        with self._on_device():
             work = [] if aborted else self._prepare()
-            unscale = self.scaler._scale_on(device).reciprocal()
+            verdict = self._last = self._judge(work, tokens, aborted, joined)
+            self._requests = Requests()
+            for member in binding.engines:
+                member.count_step(self)
+                binding.seen[member] = Seen(member.reducer.backwards, member.abort.count)
             pieces = [piece for _, piece in work]
-            kernels = _kernels.select(device)
-            message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted)
-            if joined:
-                # Joined ranks answer syncs only. Unsharded, every rank's share is the same.
-                message *= engine.channel.world
-            elif not alone:
-                _verdict.share(message, engine)
-            verdict = self._last = _verdict.decide(message, engine, unscale, self.max_grad_norm)
             if work:
                 self._update(work, verdict)
                 torch.autograd.graph.increment_version([piece.param for piece in pieces])
@@ -170,13 +237,11 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _meets_abort(self) -> bool:
         """True for the first step after an abort, if no backward or sync has come between."""
-        found = False
-        for engine in self._binding.engines:
-            abort, seen = engine.abort, self._binding.seen[engine]
-            fresh = seen.aborts != abort.count
-            found = found or (fresh and abort.passes == engine.reducer.passes)
-            seen.aborts = abort.count
-        return found
+        return any(
+            self._binding.seen[engine].aborts != engine.abort.count
+            and engine.abort.passes == engine.reducer.passes
+            for engine in self._binding.engines
+        )
 
     def _prepare(self) -> Work:
         for engine in self._binding.engines:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 import numbers
+import weakref
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from gradbuf._engine import Engine
 from gradbuf.optim._kernels import upload
+
+if TYPE_CHECKING:
+    from gradbuf.optim._base import MainGradOptimizer
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -73,9 +77,10 @@ class Scaler:
         self._used = False
         # The wrappers whose gradients it unscales.
         self._engines: list[Engine] = []
+        self._optimizer: weakref.ref[MainGradOptimizer] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": []}
+        return vars(self) | {"_engines": [], "_optimizer": None}
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -92,6 +97,27 @@ class Scaler:
         if not self._enabled:
             return outputs
         return tree_map_only(torch.Tensor, lambda t: t * self._scale_on(t.device), outputs)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unscales the gradients now, so that you can read or clip them. All ranks call it."""
+        if self._enabled:
+            self._own(optimizer)._unscale_now()
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """The same as optimizer.step(), which unscales, skips and adjusts the scale by itself."""
+        return (self._own(optimizer) if self._enabled else optimizer).step(*args, **kwargs)
+
+    def update(self) -> None:
+        """Has nothing left to do; it is here for loops that were written for GradScaler."""
+
+    def _own(self, optimizer: torch.optim.Optimizer) -> MainGradOptimizer:
+        own = self._optimizer and self._optimizer()
+        if own is None or own is not optimizer:
+            raise ValueError(
+                f"gradbuf: this scaler belongs to another optimizer than the "
+                f"{type(optimizer).__name__} it was given. Use each optimizer's own .scaler."
+            )
+        return own
 
     def _scale_on(self, device: torch.device) -> torch.Tensor:
         if self._state.is_cpu and device.type != "cpu":

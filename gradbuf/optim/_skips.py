@@ -12,14 +12,19 @@ from gradbuf.optim._verdict import Verdict
 
 
 class Skips:
-    """`first_warning`: the length of the first run that warns. Each tenfold one warns again."""
+    """The first skip in a row warns, and each tenfold run warns again."""
 
-    def __init__(self, first_warning: int, total: int = 0) -> None:
-        self._first_warning = self._next_warning = first_warning
+    def __init__(self, total: int) -> None:
+        self._first_warning = self._next_warning = 1
         # In all, and in a row.
         self._counts = torch.tensor([total, 0], dtype=torch.int64, device="cpu")
         self._unread: collections.deque[tuple[torch.Tensor, torch.cuda.Event | None]]
         self._unread = collections.deque()
+
+    def expect_overflows(self) -> None:
+        """A dynamic scale finds its level by overflowing."""
+        self._first_warning = 10
+        self._next_warning = max(self._next_warning, 10)
 
     @property
     def total(self) -> int:

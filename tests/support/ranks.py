@@ -7,6 +7,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 import warnings
@@ -141,14 +142,16 @@ class Pools:
         self._device_type = device_type
         self._pools = {}
 
-    def run(self, world, function, **arguments):
+    def run(self, world, function, /, **arguments):
         """Returns each rank's result of function(rank, **arguments)."""
-        if world not in self._pools:
-            self._pools[world] = Pool(world, self._device_type)
+        # Frameworks keep state in their processes, so a test module may name a pool in POOL.
+        key = (getattr(sys.modules[function.__module__], "POOL", None), world)
+        if key not in self._pools:
+            self._pools[key] = Pool(world, self._device_type)
         try:
-            return self._pools[world].run(function, arguments)
+            return self._pools[key].run(function, arguments)
         except BaseException:
-            self._pools.pop(world).close(politely=False)
+            self._pools.pop(key).close(politely=False)
             raise
 
     def close(self):

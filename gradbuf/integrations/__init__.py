@@ -1,0 +1,1 @@
+"""One module for each framework. Importing this package imports none of the frameworks."""

@@ -1,0 +1,190 @@
+"""Routes a host's clipping and loss scaling to gradbuf's optimizers.
+
+Hosts do both through `.grad`, which a sharded parameter cannot show. Everything here is collective
+where one of gradbuf's optimizers is involved, and as torch's own otherwise.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+
+from gradbuf import _engine
+from gradbuf._stand_in import ShardedGrad
+from gradbuf.optim._base import MainGradOptimizer, Requests
+
+Parameters = torch.Tensor | Iterable[torch.Tensor]
+
+
+def ours(optimizers: Iterable[Optimizer]) -> list[MainGradOptimizer]:
+    """The optimizers must be out of the host's wrappers."""
+    return [optimizer for optimizer in optimizers if isinstance(optimizer, MainGradOptimizer)]
+
+
+def _trainable(params: Parameters) -> list[torch.Tensor]:
+    listed = [params] if isinstance(params, torch.Tensor) else params
+    return [param for param in listed if param.requires_grad or param.grad is not None]
+
+
+def _stepping(
+    optimizers: Iterable[Optimizer], params: list[torch.Tensor]
+) -> list[MainGradOptimizer]:
+    wanted = set(map(id, params))
+    return [o for o in ours(optimizers) if not wanted.isdisjoint(map(id, o._params()))]
+
+
+def _true_gradients(
+    optimizers: Iterable[Optimizer], params: list[torch.Tensor]
+) -> dict[_engine.Engine | None, list[torch.Tensor]]:
+    """This rank's shards by their engine, and whole gradients under None."""
+    for optimizer in _stepping(optimizers, params):
+        optimizer._unscale_now()
+    found: dict[_engine.Engine | None, list[torch.Tensor]] = collections.defaultdict(list)
+    for param in params:
+        if isinstance(param.grad, ShardedGrad):
+            engine = _engine.owners[id(param)]
+            found[engine].append(engine.buffer.owned[engine.slots[id(param)]].data)
+        elif param.grad is not None:
+            found[None].append(param.grad)
+    return found
+
+
+def _norms_by_rank(
+    engine: _engine.Engine, shards: list[torch.Tensor], norm_type: float
+) -> torch.Tensor:
+    norms = shards[0].new_zeros(engine.channel.world)
+    if filled := [shard for shard in shards if shard.numel() > 0]:
+        norms[engine.channel.rank] = torch.nn.utils.get_total_norm(filled, norm_type)
+    engine.channel.sequencer.wait(engine.channel.sequencer.sum(norms))
+    return norms
+
+
+@torch.no_grad()
+def clip_by_norm(
+    optimizers: Iterable[Optimizer],
+    params: Parameters,
+    max_norm: float,
+    norm_type: float = 2.0,
+    *,
+    return_norm: bool = True,
+) -> torch.Tensor | None:
+    """torch's clip_grad_norm_(). A HostScaler must have had its unscale_() call.
+
+    The L2 norm of all of one sharded optimizer's parameters is left to its step, where clipping
+    costs nothing. Only that case returns None, and only without `return_norm`.
+    """
+    params = _trainable(params)
+    stepping = _stepping(optimizers, params)
+    if not stepping:
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+    first = stepping[0]
+    whole = set(map(id, _trainable(first._params()))) == set(map(id, params))
+    if len(stepping) == 1 and whole and first._options.shard and float(norm_type) == 2:
+        first._requests.max_norm = float(max_norm)
+        return first._norm_now() if return_norm else None
+
+    gradients = _true_gradients(stepping, params)
+    if set(gradients) <= {None}:
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+    parts = [
+        torch.nn.utils.get_total_norm(grads, norm_type).float().reshape(1)
+        if engine is None
+        else _norms_by_rank(engine, grads, norm_type)
+        for engine, grads in gradients.items()
+    ]
+    norm = torch.linalg.vector_norm(torch.cat(parts), float(norm_type))
+    for grads in gradients.values():
+        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+    return norm
+
+
+@torch.no_grad()
+def clip_by_value(optimizers: Iterable[Optimizer], params: Parameters, limit: float) -> None:
+    """torch's clip_grad_value_(). A HostScaler must have had its unscale_() call."""
+    params = _trainable(params)
+    stepping = _stepping(optimizers, params)
+    if not stepping:
+        return torch.nn.utils.clip_grad_value_(params, limit)
+    for grads in _true_gradients(stepping, params).values():
+        for grad in grads:
+            # An infinity stays, since it is how the step learns of an overflow.
+            grad.copy_(torch.where(grad.isinf(), grad, grad.clamp(-limit, limit)))
+
+
+def scale_loss(optimizers: Iterable[Optimizer], loss: torch.Tensor) -> torch.Tensor:
+    """Applies an optimizer's own `loss_scale`, for a host that calls backward itself."""
+    optimizers = list(optimizers)
+    scaling = [optimizer for optimizer in ours(optimizers) if optimizer.scaler.is_enabled()]
+    if scaling and len(optimizers) > 1:
+        raise ValueError(
+            "gradbuf: an optimizer has a loss_scale, and with several optimizers the framework "
+            "cannot tell which losses are its own. Leave loss_scale out, and use the framework's "
+            "fp16 mixed precision."
+        )
+    return scaling[0].scale_loss(loss) if scaling else loss
+
+
+def whole_state(optimizer: Optimizer) -> dict[str, Any]:
+    """A state_dict() that one rank can save for all. Collective if the optimizer is sharded."""
+    if isinstance(optimizer, MainGradOptimizer) and optimizer._options.shard:
+        return optimizer.full_state_dict()
+    return optimizer.state_dict()
+
+
+class HostScaler(torch.amp.GradScaler):
+    """A host's GradScaler. It lends its scale to gradbuf's optimizers, which report overflows."""
+
+    @staticmethod
+    def replacing(scaler: torch.amp.GradScaler) -> HostScaler:
+        if isinstance(scaler, HostScaler):
+            return scaler
+        if type(scaler).step is not torch.amp.GradScaler.step:
+            raise ValueError(
+                f"gradbuf: the loss scaler {type(scaler).__name__} is not supported. Use "
+                "torch.amp.GradScaler."
+            )
+        routed = HostScaler.__new__(HostScaler)
+        vars(routed).update(vars(scaler))
+        return routed
+
+    def _lend_to(self, optimizer: MainGradOptimizer, call: str) -> dict[str, Any]:
+        if optimizer.scaler.is_enabled():
+            raise ValueError(
+                "gradbuf: the framework scales the loss for fp16, and the optimizer has a "
+                "loss_scale too. Leave the optimizer's out."
+            )
+        scale, _ = self._check_scale_growth_tracker(call)
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.STEPPED:
+            raise RuntimeError(f"gradbuf: {call}() came after step() with no update() between.")
+        if state["stage"] is OptState.READY:
+            optimizer._requests = Requests(scale, optimizer._requests.max_norm)
+            optimizer._skips.expect_overflows()
+        return state
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        if not (self._enabled and isinstance(optimizer, MainGradOptimizer)):
+            return super().unscale_(optimizer)
+        self._lend_to(optimizer, "unscale_")["stage"] = OptState.UNSCALED
+        # Sharded gradients cannot be read, so the step may as well unscale them for free.
+        if not optimizer._options.shard:
+            optimizer._unscale_now()
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not (self._enabled and isinstance(optimizer, MainGradOptimizer)):
+            return super().step(optimizer, *args, **kwargs)
+        if any(args) or kwargs.get("closure") is not None:
+            raise RuntimeError("gradbuf: a closure is not possible with a GradScaler.")
+        state = self._lend_to(optimizer, "step")
+        # A zero_grad() since unscale_() has dropped the scale.
+        optimizer._requests.scale = self._scale
+        result = optimizer.step(*args, **kwargs)
+        assert optimizer._last is not None
+        overflowed = optimizer._last.overflowed.float()
+        state.update(stage=OptState.STEPPED, found_inf_per_device={overflowed.device: overflowed})
+        return result
