@@ -1,0 +1,81 @@
+"""The strategy for Fabric."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from lightning.fabric.strategies import DDPStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+from gradbuf._ddp import DistributedDataParallel
+from gradbuf.integrations import _lightning_shared, _routing
+from gradbuf.optim._base import MainGradOptimizer
+
+
+class GradbufFabricStrategy(DDPStrategy):
+    """Fabric's DDPStrategy on gradbuf. Keywords that are not its own go to gradbuf's wrapper."""
+
+    _optimizers: tuple[weakref.ref[Optimizer], ...] = ()
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        _lightning_shared.register(strategy_registry, cls)
+
+    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
+        # Not on Lightning's side stream: training would not wait for the first broadcast there.
+        return DistributedDataParallel(module, self._determine_ddp_device_ids(), **self._ddp_kwargs)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if optimizer not in self._live_optimizers():
+            self._optimizers = (*self._optimizers, weakref.ref(optimizer))
+        if isinstance(optimizer, MainGradOptimizer):
+            _lightning_shared.route_scaler(self.precision)
+            if optimizer.scaler.is_enabled():
+                # Fabric forbids loss.backward() once a strategy has a backward() of its own.
+                self.__dict__["backward"] = self._scaled_backward
+        return super().setup_optimizer(optimizer)
+
+    def _live_optimizers(self) -> list[Optimizer]:
+        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+
+    def _scaled_backward(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        scaled = _lightning_shared.scale_loss(self._live_optimizers(), tensor)
+        type(self).backward(self, scaled, *args, **kwargs)
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> torch.Tensor:
+        if not isinstance(optimizer, MainGradOptimizer):
+            return super().clip_gradients_norm(
+                module, optimizer, max_norm, norm_type, error_if_nonfinite
+            )
+        params = _lightning_shared.params_to_clip(self.precision, optimizer)
+        norm = _routing.clip_by_norm([optimizer], params, max_norm, norm_type)
+        assert norm is not None
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                "gradbuf: the gradients' norm is non-finite, so they cannot be clipped. With "
+                "error_if_nonfinite=False the optimizer skips such a step."
+            )
+        return norm
+
+    def clip_gradients_value(
+        self, module: nn.Module, optimizer: Optimizer, clip_val: float
+    ) -> None:
+        if not isinstance(optimizer, MainGradOptimizer):
+            return super().clip_gradients_value(module, optimizer, clip_val)
+        params = _lightning_shared.params_to_clip(self.precision, optimizer)
+        _routing.clip_by_value([optimizer], params, clip_val)
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if isinstance(optimizer, MainGradOptimizer):
+            return _routing.whole_state(optimizer)
+        return super().get_optimizer_state(optimizer)

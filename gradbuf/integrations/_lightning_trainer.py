@@ -1,0 +1,145 @@
+"""The strategy for Lightning's Trainer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.optim import Optimizer
+
+from gradbuf import _engine
+from gradbuf._ddp import DistributedDataParallel
+from gradbuf.integrations import _lightning_shared, _routing
+from gradbuf.optim import _state
+from gradbuf.optim._base import MainGradOptimizer
+
+_CLIPS: dict[str, Callable[..., object]] = {
+    "clip_grad_by_norm": functools.partial(_routing.clip_by_norm, return_norm=False),
+    "clip_grad_by_value": _routing.clip_by_value,
+}
+
+
+def _clip(plugin: Precision, method: str, optimizer: Optimizer, clip_val: float) -> None:
+    bare = _lightning_shared.bare(optimizer)
+    if isinstance(bare, MainGradOptimizer):
+        _CLIPS[method]([bare], _lightning_shared.params_to_clip(plugin, bare), clip_val)
+    else:
+        getattr(Precision, method)(plugin, optimizer, clip_val)
+
+
+def _whole_state_after_teardown(optimizer: MainGradOptimizer) -> dict[str, Any]:
+    """Collective. The wrapper is closed and the state is on the CPU, but the channel lives on."""
+    saved = optimizer.state_dict()
+    for index, param in enumerate(optimizer._params()):
+        if index not in saved["state"]:
+            continue
+        state, held = _state.with_plain_keys(saved["state"][index], param)
+        piece = optimizer._binding.pieces.get(id(param))
+        _state.check_slice(f"parameter {index}", held, piece.slice if piece else None)
+        for key, value in state.items():
+            if piece and held and _state.is_per_element(key, value, param, held):
+                flat = value.new_zeros(param.numel(), device=piece.engine.inventory.device)
+                flat[held.start : held.stop] = value
+                sequencer = piece.engine.channel.sequencer
+                # Adding zeros to the bits changes none of them.
+                sequencer.wait(sequencer.sum(flat.view(torch.uint8)))
+                state[key] = held.reshape(flat).cpu()
+        saved["state"][index] = state
+    return saved
+
+
+class _ManualWrapper(DistributedDataParallel):
+    def _after_forward(self, output: Any) -> Any:
+        # Backward has run already, so callbacks get the step's outputs without autograd nodes.
+        return output
+
+
+class GradbufStrategy(DDPStrategy):
+    """Lightning's DDPStrategy on gradbuf. Keywords that are not its own go to gradbuf's wrapper."""
+
+    model: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._model_averaging_period or isinstance(self._ddp_comm_state, PostLocalSGDState):
+            raise ValueError(
+                "gradbuf: post-local SGD (model_averaging_period, PostLocalSGDState) is not "
+                "supported, since all ranks get the same gradients. Use DDPStrategy for it."
+            )
+        self._undo_routing: list[Callable[[], None]] = []
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        _lightning_shared.register(strategy_registry, cls)
+
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        kind = DistributedDataParallel if model.automatic_optimization else _ManualWrapper
+        # Not on Lightning's side stream: training would not wait for the first broadcast there.
+        return kind(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        if not _routing.ours(self.optimizers) or self._undo_routing:
+            return
+        # The plugin keeps its class, under whose name a checkpoint stores the loss scale.
+        plugin = self.precision_plugin
+        if (scaler := getattr(plugin, "scaler", None)) is not None:
+            _lightning_shared.route_scaler(plugin)
+            self._undo_routing.append(functools.partial(setattr, plugin, "scaler", scaler))
+        for method in _CLIPS:
+            if getattr(getattr(plugin, method), "__func__", None) is getattr(Precision, method):
+                setattr(plugin, method, functools.partial(_clip, plugin, method))
+                self._undo_routing.append(functools.partial(delattr, plugin, method))
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        scaled = _lightning_shared.scale_loss(self.optimizers, closure_loss)
+        return super().backward(scaled, *args, **kwargs)
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        if isinstance(self.model, _ManualWrapper):
+            # Since the wrapper's forward began, the step may have zeroed gradients, whose slots
+            # must be cleared before a layer adds into them.
+            for engine in self.model._engines():
+                engine.channel.sequencer.prepare_forward(engine.reducer)
+        super().pre_backward(closure_loss)
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        """Lightning's would flush torch's reducer under static_graph. Backward has synced."""
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def then_unscale() -> Any:
+            result = closure()
+            # Lightning promises true gradients to the hooks between the closure and the update.
+            for ours in _routing.ours([optimizer]):
+                if ours.scaler.is_enabled() and not ours._options.shard:
+                    ours._unscale_now()
+            return result
+
+        return super().optimizer_step(optimizer, then_unscale, *args, **kwargs)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        bare = _lightning_shared.bare(optimizer)
+        if not isinstance(bare, MainGradOptimizer):
+            return super().optimizer_state(optimizer)
+        if bare._options.shard and not isinstance(self.model, DistributedDataParallel):
+            return _whole_state_after_teardown(bare)
+        return _routing.whole_state(bare)
+
+    def teardown(self) -> None:
+        while self._undo_routing:
+            self._undo_routing.pop()()
+        try:
+            # Lightning moves the weights to the CPU next, and a traceback may keep the wrapper.
+            if isinstance(self.model, DistributedDataParallel) and self.model._engine is not None:
+                _engine.close_family(self.model._engine)
+        finally:
+            super().teardown()
