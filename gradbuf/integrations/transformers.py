@@ -1,0 +1,108 @@
+"""The transformers Trainer, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from gradbuf.integrations import _hosts, _routing
+
+_hosts.require("transformers", (5, 27), (6,), "transformers")
+_hosts.require("accelerate", (1, 16), (2,), "transformers")
+
+import accelerate  # noqa: E402
+import transformers  # noqa: E402
+
+from gradbuf.integrations.accelerate import (  # noqa: E402
+    Accelerator,
+    _check_arguments,
+    _refusal,
+    _wrapper_in,
+)
+
+__all__ = ["Trainer"]
+
+
+def _check_training_arguments(args: Any) -> None:
+    _check_arguments(
+        {
+            "deepspeed_plugin": args.deepspeed or args.deepspeed_plugin,
+            "fsdp_plugin": args.fsdp or None,
+            "mixed_precision": args.mixed_precision,
+            "parallelism_config": args.parallelism_config,
+        }
+    )
+    optim = getattr(args.optim, "value", args.optim)
+    if "lomo" in optim or "layerwise" in optim:
+        raise _refusal(f"optim='{optim}', which steps inside backward,")
+    if args.n_gpu > 1:
+        raise _refusal(
+            "nn.DataParallel, which Trainer uses when one process sees several GPUs,",
+            "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU.",
+        )
+
+
+class Trainer(transformers.Trainer):
+    """Takes the Trainer's arguments. For a subclass of it, write `class Mine(Trainer, Theirs)`.
+
+    Args:
+        gradbuf_kwargs: keywords for gradbuf.DistributedDataParallel. They take precedence over the
+            `ddp_*` training arguments.
+    """
+
+    def __init__(
+        self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self._gradbuf_kwargs = gradbuf_kwargs
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_training_arguments(self.args)
+        if getattr(self.model, "is_distributed_loading_by_transformers", False):
+            raise _refusal("a model that was loaded with a DistributedConfig")
+        super().create_accelerator_and_postprocess()
+        # The Trainer names Accelerate's class in the middle of that method, and has by now handed
+        # out the instance's bound methods. So the instance stays, and its class changes.
+        if type(self.accelerator) is accelerate.Accelerator:
+            self.accelerator.__class__ = Accelerator
+            self.accelerator._set_up(self._gradbuf_kwargs)
+        elif not isinstance(self.accelerator, Accelerator):
+            raise _refusal(
+                f"the accelerator {type(self.accelerator).__name__}",
+                "Derive it from gradbuf.integrations.accelerate.Accelerator.",
+            )
+
+    def _wrap_model(
+        self, model: nn.Module, training: bool = True, dataloader: Any = None
+    ) -> nn.Module:
+        # evaluate() may leave a compiled model with no wrapper in `model_wrapped`, and the Trainer
+        # prepares nothing but `self.model`.
+        if training and _wrapper_in(model) is None:
+            model = self.model
+        return super()._wrap_model(model, training, dataloader)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        # Wrapping comes first, or a new optimizer would bind to an earlier Trainer's wrapper.
+        if _wrapper_in(self.model_wrapped) is None:
+            self.accelerator.prepare_model(self.model)
+        model, loader = super()._prepare_for_training(*args, **kwargs)
+        if _wrapper_in(model) is None:
+            raise RuntimeError(
+                "gradbuf: the Trainer did not wrap its model, so no gradient would be reduced. "
+                "Either no parameter is trainable, or a subclass's _wrap_model() replaced it."
+            )
+        # A second train() keeps the wrapper, though the accelerator has been told to forget it.
+        self.accelerator.prepare_model(model)
+        optimizers = _routing.ours(self.accelerator._bare_optimizers())
+        if self.args.enable_jit_checkpoint and any(o._options.shard for o in optimizers):
+            raise _refusal(
+                "enable_jit_checkpoint with a sharded optimizer",
+                "Each rank would save at its own moment, and the state takes all of them.",
+            )
+        return model, loader
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self.accelerator._whole_optimizer_states():
+            super()._save_optimizer_and_scheduler(output_dir)
