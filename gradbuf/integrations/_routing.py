@@ -15,8 +15,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from gradbuf import _engine
-from gradbuf._stand_in import ShardedGrad
-from gradbuf.optim._base import MainGradOptimizer, Requests
+from gradbuf.optim._base import MainGradOptimizer
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
@@ -43,11 +42,13 @@ def _true_gradients(
 ) -> dict[_engine.Engine | None, list[torch.Tensor]]:
     """This rank's shards by their engine, and whole gradients under None."""
     for optimizer in _stepping(optimizers, params):
+        optimizer._catch_up_with_clipping()
         optimizer._unscale_now()
     found: dict[_engine.Engine | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
-        if isinstance(param.grad, ShardedGrad):
-            engine = _engine.owners[id(param)]
+        engine = _engine.owner_of(param)
+        # A `.grad` from before the optimizer met its wrapper looks whole, and is a shard too.
+        if param.grad is not None and engine is not None and engine.reducer.sharded:
             found[engine].append(engine.buffer.owned[engine.slots[id(param)]].data)
         elif param.grad is not None:
             found[None].append(param.grad)
@@ -75,8 +76,8 @@ def clip_by_norm(
 ) -> torch.Tensor | None:
     """torch's clip_grad_norm_(). A HostScaler must have had its unscale_() call.
 
-    The L2 norm of all of one sharded optimizer's parameters is left to its step, where clipping
-    costs nothing. Only that case returns None, and only without `return_norm`.
+    Without `return_norm`, clipping all of one sharded optimizer's parameters by their L2 norm is
+    left to its step, where it costs nothing. Only that case returns None.
     """
     params = _trainable(params)
     stepping = _stepping(optimizers, params)
@@ -85,12 +86,17 @@ def clip_by_norm(
     first = stepping[0]
     whole = set(map(id, _trainable(first._params()))) == set(map(id, params))
     if len(stepping) == 1 and whole and first._options.shard and float(norm_type) == 2:
-        first._requests.max_norm = float(max_norm)
-        return first._norm_now() if return_norm else None
+        if not return_norm:
+            first._clip_in_step(float(max_norm))
+            return None
+        first._catch_up_with_clipping()
+        return first._clip_now(float(max_norm))
 
     gradients = _true_gradients(stepping, params)
     if set(gradients) <= {None}:
         return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+    if not float(norm_type) > 0:
+        raise ValueError(f"gradbuf: sharded gradients need a norm_type above 0, not {norm_type}.")
     parts = [
         torch.nn.utils.get_total_norm(grads, norm_type).float().reshape(1)
         if engine is None
@@ -158,19 +164,22 @@ class HostScaler(torch.amp.GradScaler):
                 "gradbuf: the framework scales the loss for fp16, and the optimizer has a "
                 "loss_scale too. Leave the optimizer's out."
             )
+        if self._scale is None and not any(seen.backwards for seen in optimizer._counts()):
+            # This rank has had no loss to scale, and the others are waiting for it.
+            self._lazy_init_scale_growth_tracker(next(optimizer._params()).device)
         scale, _ = self._check_scale_growth_tracker(call)
         state = self._per_optimizer_states[id(optimizer)]
         if state["stage"] is OptState.STEPPED:
             raise RuntimeError(f"gradbuf: {call}() came after step() with no update() between.")
-        if state["stage"] is OptState.READY:
-            optimizer._requests = Requests(scale, optimizer._requests.max_norm)
-            optimizer._skips.expect_overflows()
+        # At every call, since zero_grad() drops the scale.
+        optimizer._requests.scale = scale
+        optimizer._skips.expect_overflows()
         return state
 
     def unscale_(self, optimizer: Optimizer) -> None:
         if not (self._enabled and isinstance(optimizer, MainGradOptimizer)):
             return super().unscale_(optimizer)
-        self._lend_to(optimizer, "unscale_")["stage"] = OptState.UNSCALED
+        self._lend_to(optimizer, "unscale_").update(stage=OptState.UNSCALED, ours=optimizer)
         # Sharded gradients cannot be read, so the step may as well unscale them for free.
         if not optimizer._options.shard:
             optimizer._unscale_now()
@@ -181,10 +190,27 @@ class HostScaler(torch.amp.GradScaler):
         if any(args) or kwargs.get("closure") is not None:
             raise RuntimeError("gradbuf: a closure is not possible with a GradScaler.")
         state = self._lend_to(optimizer, "step")
-        # A zero_grad() since unscale_() has dropped the scale.
-        optimizer._requests.scale = self._scale
         result = optimizer.step(*args, **kwargs)
         assert optimizer._last is not None
         overflowed = optimizer._last.overflowed.float()
         state.update(stage=OptState.STEPPED, found_inf_per_device={overflowed.device: overflowed})
         return result
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        states = list(self._per_optimizer_states.values()) if self._enabled else []
+        unstepped = [s for s in states if "ours" in s and s["stage"] is OptState.UNSCALED]
+        for state in unstepped:
+            optimizer = state["ours"]
+            if optimizer._requests.scale is None:
+                continue
+            # The scale is about to change, and no step has said whether they overflowed.
+            optimizer._unscale_now()
+            if optimizer._has_gradients() or optimizer._meets_abort():
+                overflowed = optimizer._norm_now().isfinite().logical_not().float()
+                state["found_inf_per_device"] = {overflowed.device: overflowed}
+        if unstepped and new_scale is None and not any(s["found_inf_per_device"] for s in states):
+            raise RuntimeError(
+                "gradbuf: the gradients were zeroed with no step(), so update() cannot tell "
+                "whether they overflowed. Call update() before zero_grad()."
+            )
+        super().update(new_scale)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
+import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,8 +42,9 @@ class Requests:
     scale: torch.Tensor | None = None
     """A host's loss scale."""
     max_norm: float | None = None
-    unscaled_at: list[int] | None = None
-    """The wrappers' counts of backwards when the gradients were unscaled in place."""
+    unscaled: bool = False
+    since: list[Seen] | None = None
+    """The wrappers' counts when `max_norm` or `unscaled` was set. Both are of those gradients."""
 
 
 class MainGradOptimizer(StoredOptimizer, abc.ABC):
@@ -123,6 +125,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         aborted = self._meets_abort()
         if not self._alone(aborted):
             binding.bind()
+        self._check_requests()
         return aborted, joined
 
     def _alone(self, aborted: bool) -> bool:
@@ -136,34 +139,48 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         with torch.no_grad(), torch.accelerator.device_index(index):
             yield
 
-    def _backwards(self) -> list[int]:
-        return [engine.reducer.backwards for engine in self._binding.engines]
+    def _counts(self) -> list[Seen]:
+        self._binding.find(self._params())
+        return [Seen(e.reducer.backwards, e.abort.count) for e in self._binding.engines]
+
+    def _check_requests(self) -> None:
+        """Drops what was asked of gradients that an abort has since dropped."""
+        requests = self._requests
+        if requests.since is None or requests.since == (now := self._counts()):
+            return
+        if [seen.aborts for seen in requests.since] == [seen.aborts for seen in now]:
+            event = "unscale_(), so the gradients may have two scales"
+            raise RuntimeError(
+                f"gradbuf: a backward came after {event if requests.unscaled else 'clipping'}. "
+                "Unscale and clip after the last backward, and to leave out a step call "
+                "optimizer.zero_grad()."
+            )
+        self._requests = Requests(requests.scale)
 
     def _unscale_factor(self) -> torch.Tensor:
         device, requests = self._binding.widest.inventory.device, self._requests
-        if requests.unscaled_at is None:
-            scale = self.scaler._scale_on(device) if requests.scale is None else requests.scale
-            return scale.to(device).reciprocal()
-        if requests.unscaled_at != self._backwards():
-            raise RuntimeError(
-                "gradbuf: a backward came after unscale_(), so the gradients may have two scales. "
-                "Unscale after the last backward, and to leave out a step call "
-                "optimizer.zero_grad()."
-            )
-        return torch.ones((), dtype=torch.float32, device=device)
+        if requests.unscaled:
+            return torch.ones((), dtype=torch.float32, device=device)
+        scale = self.scaler._scale_on(device) if requests.scale is None else requests.scale
+        return scale.to(device).reciprocal()
+
+    def _multiply_gradients(self, factor: torch.Tensor) -> None:
+        # Through `.data`, these writes do not look like a layer's.
+        if grads := [piece.grad.data for _, piece in self._pieces_to_update()]:
+            torch._foreach_mul_(grads, factor)
+
+    def _has_gradients(self) -> bool:
+        return any(param.grad is not None for param in self._params())
 
     def _unscale_now(self) -> None:
         """Collective. Finishes the sync, and leaves the true gradients in the buffer."""
         aborted, _ = self._finish_sync()
-        if aborted or not (self.scaler.is_enabled() or self._requests.scale is not None):
-            return
-        with self._on_device():
-            factor = self._unscale_factor()
-            # Through `.data`, these writes do not look like a layer's.
-            grads = [piece.grad.data for _, piece in self._pieces_to_update()]
-            if grads and self._requests.unscaled_at is None:
-                torch._foreach_mul_(grads, factor)
-        self._requests.unscaled_at = self._backwards()
+        requests = self._requests
+        scaled = self.scaler.is_enabled() or requests.scale is not None
+        if scaled and not (aborted or requests.unscaled) and self._has_gradients():
+            with self._on_device():
+                self._multiply_gradients(self._unscale_factor())
+            requests.unscaled, requests.since = True, self._counts()
 
     def _norm_now(self) -> torch.Tensor:
         """Collective. Finishes the sync, and returns the norm that the step will find."""
@@ -171,6 +188,31 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         with self._on_device():
             work = [] if aborted else list(self._pieces_to_update())
             return self._judge(work, None, aborted, joined).norm
+
+    def _clip_now(self, max_norm: float) -> torch.Tensor:
+        """Collective. Returns the norm before clipping."""
+        norm = self._norm_now()
+        if max_norm != math.inf:
+            with self._on_device():
+                self._multiply_gradients((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def _clip_in_step(self, max_norm: float) -> None:
+        self._check_requests()
+        requests, now = self._requests, self._counts()
+        if requests.max_norm is not None:
+            max_norm = min(max_norm, requests.max_norm)
+        if not self._meets_abort():
+            requests.max_norm, requests.since = max_norm, now
+
+    def _catch_up_with_clipping(self) -> None:
+        """Collective. Whatever next reads or edits the gradients must find them clipped."""
+        self._check_requests()
+        if (max_norm := self._requests.max_norm) is not None:
+            self._clip_now(max_norm)
+            self._requests.max_norm = None
+            if not self._requests.unscaled:
+                self._requests.since = None
 
     def _judge(self, work: Work, tokens: Tokens, aborted: bool, joined: bool) -> Verdict:
         engine, unscale = self._binding.widest, self._unscale_factor()
@@ -194,8 +236,6 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                 "gradbuf: tokens= is not possible under join(). Let a rank without data call "
                 "optimizer.step(tokens=0) with no backward."
             )
-        if aborted:
-            self._requests = Requests()
         with self._on_device():
             work = [] if aborted else self._prepare()
             verdict = self._last = self._judge(work, tokens, aborted, joined)
