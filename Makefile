@@ -6,7 +6,7 @@ PROGRAMS ?= 10000
 SEED ?= 0
 OUT ?= gpu-results
 
-.PHONY: demo test lint fuzz sanitize test-install bench gpu-check
+.PHONY: demo test lint fuzz sanitize test-install test-megatron-newest bench gpu-check
 
 demo: $(READY)
 	$(BIN)/python -m gradbuf check
@@ -31,6 +31,13 @@ sanitize: $(READY)
 OTHER_TORCH ?= 2.11.0
 test-install: $(READY)
 	$(BIN)/python -m pytest -q tests/test_install.py --other-torch $(OTHER_TORCH)
+
+# The newest Megatron Core needs Python 3.12, and so an environment of its own.
+NEWEST_PYTHON ?= python3.12
+test-megatron-newest:
+	$(NEWEST_PYTHON) scripts/setup_env.py $(VENV)-megatron dev,megatron
+	$(VENV)-megatron/bin/python -m pip install --quiet --upgrade megatron-core
+	$(VENV)-megatron/bin/python -m pytest -q tests/test_megatron.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/gradient_path.py

@@ -56,7 +56,7 @@ def resolve_group(
     return None
 
 
-def check_supported(module: object, mixed_precision: object, lazy_bucket_allocation: bool) -> None:
+def check_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"gradbuf: module must be a torch.nn.Module, not {type(module).__name__}.")
     for name, child in module.named_modules():
@@ -65,6 +65,10 @@ def check_supported(module: object, mixed_precision: object, lazy_bucket_allocat
                 f"gradbuf: {repr(name) if name else 'the module'} is a DistributedDataParallel "
                 "already. Wrap each parameter once; the model is in its .module."
             )
+
+
+def check_supported(module: object, mixed_precision: object, lazy_bucket_allocation: bool) -> None:
+    check_module(module)
     if mixed_precision is not None:
         raise ValueError(
             "gradbuf: mixed_precision is not supported. Use torch.autocast, or convert the model "

@@ -41,7 +41,7 @@ class Gather:
     transfer: _C.Transfer
 
 
-def _await(values: Iterable[object]) -> bool:
+def await_weights(values: Iterable[object]) -> bool:
     waits = [wait for value in values if (wait := _waits.get(id(value)))]
     for wait in waits:
         wait()
@@ -68,7 +68,7 @@ def _guarded(base: type) -> type:
             cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if func not in _HARMLESS:
-                if _await(tree_leaves((args, kwargs))):
+                if await_weights(tree_leaves((args, kwargs))):
                     return func(*args, **(kwargs or {}))
                 # The parameter is in a container that we cannot see into.
                 _await_all()
@@ -76,11 +76,11 @@ def _guarded(base: type) -> type:
                 return func(*args, **(kwargs or {}))
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            _await([self])
+            await_weights([self])
             return copy.deepcopy(self, memo)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            _await([self])
+            await_weights([self])
             return self.__reduce_ex__(protocol)
 
     return Arriving
@@ -106,7 +106,7 @@ class _CallGuard:
 
     @torch._disable_dynamo
     def _wait(self) -> None:
-        _await(self._params)
+        await_weights(self._params)
         self.remove()
 
     def __reduce__(self) -> Any:
@@ -182,4 +182,4 @@ class Arrivals:
 
 
 def _await_pending(pending: list[Gather]) -> None:
-    _await([param for gather in pending for param in gather.params])
+    await_weights([param for gather in pending for param in gather.params])

@@ -28,14 +28,14 @@ class GradBuffer:
         self,
         inventory: Inventory,
         reducer: _C.Reducer,
-        caps: _layout.BucketCaps,
+        layout: _layout.Layout,
         rank: int,
         world: int,
     ) -> None:
         self._entries = inventory.entries
         self._device = inventory.device
         self.reducer = reducer
-        self._caps = caps
+        self._layout = layout
         self._rank = rank
         self._world = world
         self.segments: list[torch.Tensor] = []
@@ -44,6 +44,7 @@ class GradBuffer:
         self.owned: dict[int, torch.Tensor] = {}
         self.slices: dict[int, Slice] = {}
         self._stand_ins: dict[int, ShardedGrad] = {}
+        self._has_stand_ins = False
         self._lone_references = 0
         self._plans: list[list[_layout.BucketLayout]] = []
         self._grad_dtypes: dict[int, torch.dtype | None] = {}
@@ -61,8 +62,7 @@ class GradBuffer:
         )
 
     def place(self, slots: Sequence[int]) -> None:
-        numels = {slot: self._entries[slot].param.numel() for slot in slots}
-        plan = _layout.plan(numels, self._caps, self._world)
+        plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
         segment = self._allocate(plan)
         self._plans.append(plan)
         self.segments.append(segment)
@@ -97,20 +97,25 @@ class GradBuffer:
                 self._grad_dtypes[slot] = param.grad_dtype
                 param.grad_dtype = None
 
-    def shard(self) -> None:
+    def shard(self, stand_ins: bool) -> None:
+        self._has_stand_ins = stand_ins
         self.reducer.sharded = True
         for bucket in self.buckets:
             self._shard(bucket)
 
     def _shard(self, bucket: _layout.BucketLayout) -> None:
-        self.use_fp32_grads(bucket.slots)
+        if self._has_stand_ins:
+            self.use_fp32_grads(bucket.slots)
         start, stop = bucket.shard(self._rank, self._world)
         for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
             # Zeroing `.grad` must not look like a write into `main_grad`, hence `.data`.
             whole = self.owned[slot].data
             part = self.slices[slot] = Slice.of(whole, start - offset, stop - offset)
             self.owned[slot] = part.cut(whole)
-            self._new_stand_in(slot, whole)
+            if self._has_stand_ins:
+                self._new_stand_in(slot, whole)
+            else:
+                self.reducer.shard(slot, None, part.start, part.stop)
 
     def _new_stand_in(self, slot: int, whole: torch.Tensor) -> None:
         self._stand_ins[slot] = ShardedGrad(self._entries[slot].name, whole)

@@ -21,9 +21,9 @@ from gradbuf import (
     _comm_hook,
     _creation,
     _engine,
+    _family,
     _inventory,
     _join,
-    _outputs,
     _parallel,
     _report,
 )
@@ -135,8 +135,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self.process_group,
             )
             legacy = broadcast_buffers is None or bool(broadcast_buffers)
+            caps = BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list)
+            # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
+            self.bucket_bytes_cap = max(4 * max(caps.sizes), 2**20)
             self._settings = _engine.Settings(
-                caps=BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list),
+                layout=caps,
                 fp32_grads=bool(fp32_grads),
                 init_sync=bool(init_sync),
                 init_sync_buffers=legacy or forward_sync_buffers is not None,
@@ -153,7 +156,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
         self._start(prepare)
 
-        # Hosts and torch's compiler read these. Only the last two have an effect.
+        # Hosts and torch's compiler read these. Only the last has an effect.
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
@@ -161,8 +164,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.require_forward_param_sync = True
         self._require_manual_backward_finalization = False
         self.use_side_stream_for_tensor_copies = True
-        # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
-        self.bucket_bytes_cap = max(4 * max(self._settings.caps.sizes), 2**20)
 
     def _take_inventory(self, experts: bool = False) -> _inventory.Inventory:
         others = self._expert_names
@@ -197,9 +198,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return self._engine
 
     def _engines(self) -> list[_engine.Engine]:
-        engine = self._running_engine()
-        # A closed engine has no family, and its sequencer explains what happened.
-        return engine.family or [engine]
+        return _family.members(self._running_engine())
 
     # The compiler skips this frame and compiles the module that it calls.
     @torch._disable_dynamo(recursive=False)
@@ -224,25 +223,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._engine is None and not any(p.requires_grad for p in self.module.parameters()):
             return inputs, kwargs, False
         engine = self._running_engine()
-        engine.end_aborted_step()
-        engine.inventory.check_no_new_parameters(self.module)
         if _join.throws_early(self):
             Join.notify_join_context(self)
-        trainable = [e.channel.sequencer.prepare_forward(e.reducer) for e in self._engines()]
-        return inputs, kwargs, any(trainable)
+        return inputs, kwargs, _family.before_forward(engine, self.module)
 
     @torch._disable_dynamo
     def _after_forward(self, output: Any) -> Any:
-        output, tensors = _outputs.entry_points(output, self.module.training)
-        for engine in self._engines():
-            engine.channel.sequencer.mark_outputs(engine.reducer, tensors)
-        return output
+        return _family.after_forward(self._running_engine(), output, self.module.training)
 
     def zero_grad_buffer(self) -> None:
         """Zeroes every `main_grad` now and sets every `.grad` to None."""
-        for engine in self._engines():
-            engine.end_aborted_step()
-            engine.channel.sequencer.zero(engine.reducer)
+        _family.zero(self._running_engine())
 
     def release_grad_buffer(self) -> None:
         """Frees the buffer and every gradient. Refused while some are still to be used."""
@@ -263,11 +254,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def finish_grad_sync(self) -> None:
         """Reduces whatever is not reduced yet. All ranks call it, with or without a backward."""
-        engine = self._running_engine()
-        skip, engine.abort.finish_owed = engine.aborted and engine.abort.finish_owed, False
-        if not skip:
-            _engine.finish(self._engines())
-            engine.abort.finish_owed = False
+        _family.finish_sync(self._running_engine())
 
     def abort_step(self) -> None:
         """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""

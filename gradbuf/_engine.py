@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradbuf import _C, _backends, _channel, _comm_hook
 from gradbuf._buffer import GradBuffer
 from gradbuf._inventory import Entry, Inventory, check_trainable
-from gradbuf._layout import BucketCaps
+from gradbuf._layout import Layout
 from gradbuf._parallel import Place
 from gradbuf._stall import name_ranks
 from gradbuf._stand_in import ShardedGrad
@@ -68,7 +68,7 @@ class LastAbort:
 class Settings:
     """What the ranks must have in common, apart from the model."""
 
-    caps: BucketCaps
+    layout: Layout
     fp32_grads: bool
     init_sync: bool
     init_sync_buffers: bool
@@ -80,13 +80,16 @@ class Settings:
     """Whether these parameters are the experts, which a group within the data group reduces."""
     publishes_grad: bool = True
     """If not, `main_grad` is the only gradient, as in Megatron."""
+    own_optimizers: bool = True
+    """Whether gradbuf's optimizers may step it."""
     divisor: int | None = None
     """Of the sum over the ranks, if it is not the number of data-parallel ranks."""
 
     def describe(self) -> list[str]:
-        caps = ", ".join(f"{numel * 4 / 2**20:.9g}" for numel in self.caps.sizes)
         return [
-            f"bucket_cap_mb={caps}" if self.caps.taper else f"bucket_cap_mb_list=[{caps}]",
+            self.layout.describe(),
+            "a mean" if self.divisor is None else f"a sum divided by {self.divisor}",
+            f"{'a' if self.publishes_grad else 'no'} .grad beside main_grad",
             f"fp32_grads={self.fp32_grads}",
             f"wire_dtype={self.wire_dtype}",
             f"{'some' if self.has_experts else 'no'} expert parameters",
@@ -157,7 +160,7 @@ class Engine:
             self,
         )
         self.buffer = GradBuffer(
-            inventory, self.reducer, settings.caps, channel.rank, channel.world
+            inventory, self.reducer, settings.layout, channel.rank, channel.world
         )
         self.sync_buffers(settings.sync_buffers)
         _engines.append(self)
@@ -191,14 +194,18 @@ class Engine:
         numels = [bucket.numel for bucket in self.buffer.buckets]
         self.channel.warm_up(numels, self.settings.wire_dtype, self.reducer.sharded)
 
+    def shard_gradients(self) -> None:
+        """Collective. From now on buckets are reduce-scattered."""
+        self.restore_memory()
+        self.buffer.shard(stand_ins=self.settings.publishes_grad)
+        _note_change()
+        self._warm_up()
+
     def shard(self) -> None:
-        """Collective. From now on buckets are reduce-scattered, and weights lie in flat tensors."""
+        """Collective. Shards the gradients, and moves the weights into flat tensors."""
         if self.weights is None:
-            self.restore_memory()
-            self.buffer.shard()
+            self.shard_gradients()
             self.weights = WeightBuffer(self.inventory, self.buffer, self.channel)
-            _note_change()
-            self._warm_up()
             self.weights.adopt()
 
     def _gradients_number(self) -> tuple[int, int]:

@@ -7,6 +7,10 @@ import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import torch
 
 # Slots start on 256-byte boundaries, so the kernels' 128-bit paths apply.
 SLOT_ALIGNMENT = 64
@@ -18,6 +22,14 @@ _DEFAULT_CAP_MB = 25
 # Nothing hides the last bucket's all-reduce, so caps shrink toward the end of backward.
 _LAST_CAP = 1 * _NUMEL_PER_MIB
 _TAPER = 4
+
+
+class Layout(Protocol):
+    def describe(self) -> str:
+        """The options behind it, which all ranks must share."""
+
+    def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
+        """Lays out one segment. `params` is by slot, in registration order."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,13 @@ class BucketCaps:
                 tuple(_to_numel("bucket_cap_mb_list", mb) for mb in cap_mb_list), False
             )
         return BucketCaps((_to_numel("bucket_cap_mb", cap_mb or _DEFAULT_CAP_MB),), True)
+
+    def describe(self) -> str:
+        caps = ", ".join(f"{numel / _NUMEL_PER_MIB:.9g}" for numel in self.sizes)
+        return f"bucket_cap_mb={caps}" if self.taper else f"bucket_cap_mb_list=[{caps}]"
+
+    def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
+        return plan({slot: param.numel() for slot, param in params.items()}, self, world)
 
 
 def _to_numel(argument: str, mb: object) -> int:
@@ -56,7 +75,7 @@ class BucketLayout:
         return self.numel // world * rank, self.numel // world * (rank + 1)
 
 
-def _round_up(numel: int, multiple: int) -> int:
+def round_up(numel: int, multiple: int) -> int:
     return -(-numel // multiple) * multiple
 
 
@@ -71,7 +90,7 @@ def _group(slots: Iterable[int], numels: Mapping[int, int], caps: Iterator[int])
     groups: list[list[int]] = []
     room = 0
     for slot in slots:
-        numel = _round_up(numels[slot], SLOT_ALIGNMENT)
+        numel = round_up(numels[slot], SLOT_ALIGNMENT)
         if not groups or numel > max(room, 0):
             groups.append([])
             room = next(caps)
@@ -82,7 +101,7 @@ def _group(slots: Iterable[int], numels: Mapping[int, int], caps: Iterator[int])
 
 def pack(numels: Mapping[int, int]) -> tuple[dict[int, int], int]:
     """Puts slots one after another. Returns their offsets and the end."""
-    padded = (_round_up(numel, SLOT_ALIGNMENT) for numel in numels.values())
+    padded = (round_up(numel, SLOT_ALIGNMENT) for numel in numels.values())
     *offsets, end = itertools.accumulate(padded, initial=0)
     return dict(zip(numels, offsets, strict=True)), end
 
@@ -102,7 +121,7 @@ def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[Bucket
     start = 0
     for group in groups:
         offsets, end = pack({slot: numels[slot] for slot in group})
-        numel = _round_up(end, SHARD_ALIGNMENT * world)
+        numel = round_up(end, SHARD_ALIGNMENT * world)
         buckets.append(BucketLayout(start, numel, tuple(group), tuple(offsets.values())))
         start += numel
     return buckets

@@ -1,4 +1,4 @@
-"""Creates the development environment: python scripts/setup_env.py FOLDER
+"""Creates the development environment: python scripts/setup_env.py FOLDER [EXTRAS]
 
 A torch that this Python already has is kept. Otherwise a machine without a GPU gets a CPU build if
 its package index offers one, since the CUDA build is several GB.
@@ -43,12 +43,12 @@ def inherit_packages(python: str) -> None:
         (packages / "installed-torch.pth").write_text(f"{Path(torch.origin).parents[1]}\n")
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, extras: str = EXTRAS) -> None:
     python = str(folder / "bin" / "python")
     if not Path(python).exists():
         venv.create(folder, with_pip=True, symlinks=True)
         inherit_packages(python)
-    requirements = ["--editable", f"{ROOT}[{EXTRAS}]"]
+    requirements = ["--editable", f"{ROOT}[{extras}]"]
     if not has_gpu() and not succeeds(python, "-m", "pip", "show", "torch"):
         if version := newest_cpu_torch(python):
             requirements.append(f"torch=={version}")
@@ -56,4 +56,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), *sys.argv[2:])

@@ -19,6 +19,7 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    items.sort(key=lambda item: getattr(item.module, "POOL", ""))
     if config.getoption("--device") == "cuda":
         items.sort(key=_urgency_on_a_gpu)
 
@@ -46,3 +47,8 @@ def pools(device):
     pools = Pools(device.type)
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def only_the_modules_pool(request, pools):
+    pools.close(keep=[getattr(request.module, "POOL", None)])

@@ -2,44 +2,11 @@
 
 import pytest
 import torch
-from support.oracle import ALL_SETUPS, ZEROING_STYLES, Stack, Twins, batch, loss_of
+from support.fused import FusedStack
+from support.oracle import ALL_SETUPS, ZEROING_STYLES, Twins, batch, loss_of
 from support.ranks import on_ranks
-from torch.nn import functional
 
 WEIGHTS = [f"layers.{index}.weight" for index in range(6)]
-
-
-class _FusedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        return x @ weight.t()
-
-    @staticmethod
-    def backward(ctx, grad):
-        (x,), weight = ctx.saved_tensors, ctx.weight
-        returned = grad.t() @ x
-        if hasattr(weight, "main_grad"):
-            if weight.is_cuda:
-                # Holds the write back, so that a reader on another stream would miss it.
-                torch.cuda._sleep(5_000_000)
-            weight.main_grad.add_(returned)
-            returned = None
-            if hasattr(weight, "grad_added_to_main_grad"):
-                weight.grad_added_to_main_grad = True
-                fill = 0 if getattr(weight, "zero_out_wgrad", False) else torch.nan
-                returned = torch.full_like(weight, fill)
-        return grad @ weight, returned
-
-
-class FusedStack(Stack):
-    """A negative index uses that layer's weight in an ordinary operation, as a tied layer would."""
-
-    def apply_layer(self, index, x):
-        layer = self.layers[abs(index)]
-        linear = _FusedLinear.apply if index >= 0 else functional.linear
-        return torch.tanh(linear(x.to(layer.weight.dtype), layer.weight) + layer.bias).float()
 
 
 def step_with(rank, route_of, **options):

@@ -20,7 +20,7 @@ def test_random_programs(pools, request):
             # Shrinking restarts the ranks at each failure, which takes long.
             print(f"after {tally['programs']} programs: {program}\n{error}", flush=True)
             raise
-        tally.update(["programs", f"{program.world} ranks", program.setup, *seen])
+        tally.update(["programs", f"{program.world} ranks", program.setup, program.contract, *seen])
 
     check()
     print(dict(sorted(tally.items())))

@@ -166,6 +166,11 @@ class Binding:
     def _check_fits(self, engine: Engine) -> None:
         named, widest = self._named(engine), self.widest
         name = named[0][0]
+        if not engine.settings.own_optimizers:
+            raise ValueError(
+                f"gradbuf: '{name}' is in a wrapper for Megatron, which takes Megatron's "
+                "optimizers. For gradbuf's, use gradbuf.DistributedDataParallel."
+            )
         if engine.reducer.sharded and not self._shard:
             raise RuntimeError(
                 f"gradbuf: an optimizer with shard=True has sharded the gradient of '{name}'. Give "

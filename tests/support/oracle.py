@@ -55,13 +55,30 @@ def normal_step(rank):
     return lambda model, step: loss_of(model(batch(rank, step))).backward()
 
 
+def kernel_of(setup):
+    """Wrappers that are made in this context get the set-up's kernel."""
+    chosen = {"triton": _backends.triton, "reference": _backends.pytorch}.get(setup)
+    patch = mock.patch.object(_backends, "select", lambda device: chosen())
+    return patch if chosen else contextlib.nullcontext()
+
+
+def group_of(setup):
+    return late_group() if setup in ("late", "sharded") else dist.group.WORLD
+
+
+def assert_reduced(name, param, mean):
+    """`mean` is one result of Unwrapped.means()."""
+    # Both sides add the same gradients. One fp32 operation errs by at most 2^-24 of their total
+    # magnitude, and this allows for 32.
+    close = (param.main_grad - mean[0]).abs() <= 2**-19 * mean[1]
+    assert owned(param, close).all(), f"{name}: {param.main_grad} != {mean[0]}"
+
+
 def wrap(module, setup="plain", **options):
     options.setdefault("bucket_cap_mb", ONE_LAYER_MB)
     if setup in ("late", "sharded"):
         options["process_group"] = late_group()
-    chosen = {"triton": _backends.triton, "reference": _backends.pytorch}.get(setup)
-    patch = mock.patch.object(_backends, "select", lambda device: chosen())
-    with patch if chosen else contextlib.nullcontext():
+    with kernel_of(setup):
         model = gradbuf.DistributedDataParallel(module, **options)
     if setup == "sharded":
         # The wrapper stays sharded when the optimizer is gone.
@@ -145,10 +162,7 @@ class Twins:
                 else:
                     assert not (synced and param.requires_grad), name
                 continue
-            # Both sides add the same gradients. One fp32 operation errs by at most 2^-24 of their
-            # total magnitude, and this allows for 32.
-            close = (param.main_grad - mean[0]).abs() <= 2**-19 * mean[1]
-            assert owned(param, close).all(), f"{name}: {param.main_grad} != {mean[0]}"
+            assert_reduced(name, param, mean)
             if self._sharded:
                 assert isinstance(param.grad, ShardedGrad), name
                 continue

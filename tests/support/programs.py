@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from support.main_grad_only import MainGradTwins
 from support.oracle import ONE_LAYER_MB, WIDTH, ZEROING_STYLES, Stack, Twins, batch, loss_of
 
 DEPTH = 4
@@ -46,6 +47,7 @@ class Program:
     setup: str
     models: tuple
     steps: tuple
+    contract: str = "torch"  # or Megatron's, with a "mean" or a "sum"
 
 
 # Layer 0 always trains, so that every wrapper has something to sync.
@@ -83,15 +85,16 @@ _syncing = {twice: _backwards(st.just(True), st.just(twice)) for twice in (False
 
 
 @st.composite
-def _steps(draw, world):
+def _steps(draw, world, contract):
     # Without finish_grad_sync() all ranks must sync equally often, and last of all.
-    finish = draw(st.booleans())
+    finish = contract != "torch" or draw(st.booleans())
     twice = draw(st.booleans())
     backwards = [
         tuple(draw(_free) if finish else [*draw(_local), draw(_syncing[twice])])
         for _ in range(world)
     ]
-    zeroing = draw(st.sampled_from([*ZEROING_STYLES, "never"]))
+    styles = ZEROING_STYLES if contract == "torch" else ["buffer"]
+    zeroing = draw(st.sampled_from([*styles, "never"]))
     return Step(tuple(backwards), finish, draw(_layer_sets), zeroing)
 
 
@@ -100,8 +103,9 @@ def programs(draw):
     world = draw(st.sampled_from([2, 1, 3, 4]))
     setup = draw(st.sampled_from(["plain"] * 40 + ["triton"] + ["late"] * 40 + ["sharded"] * 40))
     models = draw(st.lists(_models, min_size=1, max_size=2))
-    steps = draw(st.lists(_steps(world), min_size=2, max_size=3))
-    return Program(world, setup, tuple(models), tuple(steps))
+    contract = draw(st.sampled_from(["torch"] * 6 + ["mean", "sum"]))
+    steps = draw(st.lists(_steps(world, contract), min_size=2, max_size=3))
+    return Program(world, setup, tuple(models), tuple(steps), contract)
 
 
 def _build(model):
@@ -164,18 +168,18 @@ def _run_backward(backward, models, must_reach, x):
         loss_of(output).backward()
 
 
+def _twins(rank, program, model):
+    arguments = (rank, _build(model), program.setup)
+    cap = model.bucket_layers * ONE_LAYER_MB
+    if program.contract == "torch":
+        return Twins(*arguments, bucket_cap_mb=cap, fp32_grads=model.fp32_grads)
+    divisor = 1 if program.contract == "sum" else rank.world
+    return MainGradTwins(*arguments, divisor=divisor, bucket_cap_mb=cap)
+
+
 def run(rank, program):
     """Returns what the program made the reducer do, for the fuzzer's statistics."""
-    twins = [
-        Twins(
-            rank,
-            _build(model),
-            program.setup,
-            bucket_cap_mb=model.bucket_layers * ONE_LAYER_MB,
-            fp32_grads=model.fp32_grads,
-        )
-        for model in program.models
-    ]
+    twins = [_twins(rank, program, model) for model in program.models]
     seen = set()
     for number, step in enumerate(program.steps):
         syncs_before = [pair.wrapped.report().syncs for pair in twins]

@@ -154,8 +154,10 @@ class Pools:
             self._pools.pop(key).close(politely=False)
             raise
 
-    def close(self):
-        codes = [code for pool in self._pools.values() for code in pool.close(politely=True)]
+    def close(self, keep=()):
+        """`keep`: names of pools. Idle ranks cost time, since each Gloo group polls."""
+        over = [self._pools.pop(key) for key in list(self._pools) if key[0] not in keep]
+        codes = [code for pool in over for code in pool.close(politely=True)]
         assert not any(codes), f"ranks did not exit cleanly: {codes}"
 
 

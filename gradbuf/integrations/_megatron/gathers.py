@@ -1,0 +1,108 @@
+"""Gathers the weights of which Megatron Core's DistributedOptimizer has updated a shard.
+
+With overlap_param_gather that optimizer says nothing when it has stepped, so the wrapper must tell
+from the calls around the step.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from gradbuf._arrival import Arrivals, Gather, await_weights
+from gradbuf._engine import Engine
+from gradbuf.integrations._megatron.buffers import Bucket
+
+_numbers = itertools.count()
+# In the order in which they were made, which all ranks share.
+_all: weakref.WeakValueDictionary[int, Gathers] = weakref.WeakValueDictionary()
+
+
+class _Weights(enum.Enum):
+    CURRENT = enum.auto()
+    IN_DOUBT = enum.auto()  # the gradients are reduced, and the step may have been made
+    GUESSED = enum.auto()  # a forward gathered them in that state
+    STALE = enum.auto()  # the next step has begun
+
+
+class Gathers:
+    def __init__(
+        self, module: nn.Module, buckets: Sequence[tuple[Engine, Bucket]], aligned: bool
+    ) -> None:
+        """`aligned`: the pipeline schedule says when to start."""
+        self._module = weakref.ref(module)
+        self._aligned = aligned
+        engines = dict.fromkeys(engine for engine, _ in buckets)
+        # Forward tends to need them in the order of registration.
+        places = {id(param): place for place, param in enumerate(module.parameters())}
+        self._buckets = sorted(buckets, key=lambda pair: places[id(pair[1].params_list[-1])])
+        self._arrivals = {e: Arrivals(e.channel.sequencer, e.inventory.device) for e in engines}
+        self._weights = _Weights.CURRENT
+        self._hooks: list[RemovableHandle] = []
+        _all[next(_numbers)] = self
+
+    def start(self) -> None:
+        """Collective. Whatever reads a weight next waits for its bucket."""
+        self.wait()
+        self._weights = _Weights.CURRENT
+        started: dict[Engine, list[Gather]] = {engine: [] for engine in self._arrivals}
+        for engine, bucket in self._buckets:
+            assert bucket.param_data is not None
+            if engine.family and engine.channel.world > 1:
+                transfer = engine.channel.sequencer.gather_shards(bucket.param_data)
+                started[engine].append(Gather(bucket.params_list, transfer))
+        for engine, gathers in started.items():
+            self._arrivals[engine].expect(gathers, (), self._module())
+
+    def wait(self) -> None:
+        # Last first, since their guards may lie on one module.
+        for arrivals in reversed(self._arrivals.values()):
+            arrivals.await_all()
+
+    def gather_now(self) -> None:
+        """Collective."""
+        self.start()
+        self.wait()
+
+    def gradients_reduced(self) -> None:
+        self._weights = _Weights.IN_DOUBT
+
+    def gradients_zeroed(self) -> None:
+        if self._weights is not _Weights.CURRENT:
+            self._weights = _Weights.STALE
+
+    def start_if_stale(self) -> None:
+        """For all wrappers at once, so that the ranks may run their models in different orders."""
+        for gathers in list(_all.values()) if self._weights is _Weights.STALE else ():
+            due = gathers is self or not gathers._aligned
+            if due and gathers._hooks and gathers._weights is _Weights.STALE:
+                gathers.start()
+
+    def hook_forward(self) -> None:
+        module = self._module()
+        if module is None or self._hooks:
+            return
+
+        @torch._disable_dynamo
+        def before_call(called: nn.Module, _: object) -> None:
+            if self._weights is _Weights.STALE:
+                self.start_if_stale()
+                # This call is already past its guard.
+                await_weights(called.parameters(recurse=False))
+            elif self._weights is _Weights.IN_DOUBT:
+                # A step that is still to come must not write into a gather in flight.
+                self.gather_now()
+                self._weights = _Weights.GUESSED
+
+        callable_parts = (m for m in module.modules() if m is module or m._parameters)
+        self._hooks = [part.register_forward_pre_hook(before_call) for part in callable_parts]
+
+    def unhook_forward(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
