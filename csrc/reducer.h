@@ -123,6 +123,8 @@ class Reducer {
   bool accumulates_in_running_graph() const;
   bool in_running_graph() const;
   void open_for_backward();
+  // Returns whether a local pass has now become a syncing one.
+  bool sync_if_nested_graph_asks();
   // `in_backward`: gradients may still come.
   void join_round(bool in_backward);
   void join_to_abort();
@@ -190,6 +192,9 @@ class Reducer {
 
   Pass pass_ = Pass::kNone;
   int opening_task_ = -1;
+  // The last graph that was asked whether it syncs, and whether the pass began without a forward.
+  int asked_task_ = -1;
+  bool flag_decides_ = false;
   int64_t launches_at_open_ = 0;
   std::optional<LateGradients> late_;
 };

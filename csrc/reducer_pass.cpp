@@ -105,11 +105,34 @@ void Reducer::open_for_backward() {
   // As with torch's DDP, the forward decides. Without one, and as with Megatron's, the flag does as
   // it is now.
   const std::optional<bool> forward = marks_.sync_in_running_graph();
-  const bool asked = truth_ == Truth::kGrad && forward.has_value() ? *forward : require_sync.load();
+  flag_decides_ = truth_ != Truth::kGrad || !forward.has_value();
+  asked_task_ = torch::autograd::get_current_graph_task_id();
+  const bool asked = flag_decides_ ? require_sync.load() : *forward;
   const bool sync = sync_next_backward.exchange(false) || asked;
   open(sync ? Pass::kSync : Pass::kLocal, forward.has_value());
   // Without the wrapper's outputs in it, this graph may itself be a nested one.
   expect_gradients(!has_history_ && (!forward.has_value() || running_graph_may_nest()));
+}
+
+// Gradient caching replays chunks by nested backwards inside one hook, and only the last is outside
+// no_sync(). They are all one pass, which the first of them opened.
+bool Reducer::sync_if_nested_graph_asks() {
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (pass_ != Pass::kLocal || std::exchange(asked_task_, task) == task) {
+    return false;
+  }
+  // A checkpointed region has no marks, and the flag must not overrule the forward around it.
+  const std::optional<bool> forward = marks_.sync_in_running_graph();
+  if (!(truth_ == Truth::kGrad && forward.has_value() ? *forward : flag_decides_ && require_sync)) {
+    return false;
+  }
+  pass_ = Pass::kSync;
+  // No bucket has left, and each would look full from the earlier graphs.
+  for (Bucket& bucket : buckets_) {
+    bucket.reopen();
+  }
+  expect_gradients(!has_history_ && (!forward.has_value() || running_graph_may_nest()));
+  return true;
 }
 
 void Reducer::join_round(bool in_backward) {

@@ -235,6 +235,12 @@ void Sequencer::enter_backward(Reducer& reducer) {
   }
   watch_.observe(*this);
   if (reducer.pass() != Reducer::Pass::kNone) {
+    if (reducer.sync_if_nested_graph_asks()) {
+      if (phase_ != Phase::kRound) {
+        begin_round(Kind::kBackward);
+      }
+      enter_companion(reducer);
+    }
     return;
   }
   phase_ = std::max(phase_, Phase::kLocal);

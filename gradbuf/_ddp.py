@@ -161,6 +161,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
+        self._static_graph_delay_allreduce_enqueued = True
         self.require_forward_param_sync = True
         self._require_manual_backward_finalization = False
         self.use_side_stream_for_tensor_copies = True
