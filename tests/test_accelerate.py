@@ -231,6 +231,23 @@ def test_state_moves_between_the_stock_accelerator_and_a_sharded_optimizer(rank,
     hf.assert_agree(rank, found, expected, exactly=False)
 
 
+@pytest.mark.parametrize("kind", ["whole", "sharded"])
+@hosted
+def test_gradbufs_checkpoint_takes_a_prepared_optimizer(rank, hf, kind, tmp_path):
+    first, second = (Run(rank, hf, hf.ours, kind, torch.bfloat16) for _ in range(2))
+    first.train(range(5))
+    gradbuf.save_checkpoint(
+        tmp_path, first.model, first.optimizer, extra=first.scheduler.state_dict()
+    )
+    second.scheduler.load_state_dict(
+        gradbuf.load_checkpoint(tmp_path, second.model, second.optimizer)
+    )
+    ours, theirs = (run.optimizer.optimizer.full_state_dict()["state"] for run in (first, second))
+    assert "master_weight" in theirs[0]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert torch.equal(first.train(range(5, 10)), second.train(range(5, 10)))
+
+
 @hosted
 def test_saving_sharded_state_on_one_rank_raises(rank, hf, tmp_path):
     run = Run(rank, hf, hf.ours, "sharded")

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.ranks import on_ranks
 
+import gradbuf
+
 POOL = "lightning"
 pytestmark = pytest.mark.host
 
@@ -130,6 +132,20 @@ def test_resuming_with_bf16_weights_is_exact(rank, optimizer, tmp_path):
     resumed.fabric.load(tmp_path / "saved", resumed.state)
     for run in (straight, resumed):
         run.train(range(4, 8), max_norm=0.1)
+    m.assert_agree(rank, resumed.model, straight.model)
+    m.assert_same_state(resumed.optimizer.state_dict(), straight.optimizer.state_dict())
+
+
+@on_ranks(2)
+def test_gradbufs_checkpoint_takes_fabrics_optimizer(rank, tmp_path):
+    m, f = support()
+    make = m.optimizer_named("sharded_adamw")
+    straight, resumed = (f.Run(make, precision="bf16-true") for _ in "ab")
+    straight.train(range(4))
+    gradbuf.save_checkpoint(tmp_path, straight.model.module, straight.optimizer)
+    gradbuf.load_checkpoint(tmp_path, resumed.model.module, resumed.optimizer)
+    for run in (straight, resumed):
+        run.train(range(4, 8))
     m.assert_agree(rank, resumed.model, straight.model)
     m.assert_same_state(resumed.optimizer.state_dict(), straight.optimizer.state_dict())
 

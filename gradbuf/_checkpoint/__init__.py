@@ -14,6 +14,15 @@ from torch import nn
 
 from gradbuf._checkpoint import contents, folder, restore
 from gradbuf._checkpoint.party import Party
+from gradbuf.optim._stored import StoredOptimizer
+
+
+def _bare(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
+    """Frameworks hand out wrappers of gradbuf's optimizers, which would hide masters and slices."""
+    inner = optimizer
+    while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
+        inner = wrapped
+    return inner if isinstance(inner, StoredOptimizer) else optimizer
 
 
 def save_checkpoint(
@@ -37,7 +46,7 @@ def save_checkpoint(
     with party.on_device():
         with together():
             root = Path(path)
-            mine = contents.Contents(party, model, optimizer, extra)
+            mine = contents.Contents(party, model, _bare(optimizer), extra)
             root.mkdir(parents=True, exist_ok=True)
         data = root / party.gather(folder.data_name(uuid.uuid4()))[0]
         items = mine.items(party.gather(mine.checksums))
@@ -68,6 +77,7 @@ def load_checkpoint(
     from gradbuf._checkpoint import storage
 
     party = Party.of(model, process_group)
+    optimizer = _bare(optimizer)
     together = functools.partial(party.together, "Nothing was loaded")
     with party.on_device():
         restore.bind(optimizer)

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gradbuf import _channel
 from gradbuf._ddp import DistributedDataParallel
 from gradbuf.integrations import _hosts, _routing
 from gradbuf.optim._base import MainGradOptimizer
@@ -74,18 +73,6 @@ def _bare(optimizer: Optimizer) -> Optimizer:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
-
-
-def _await_all_savers() -> None:
-    """Scripts often save on one rank, whose gathers would then meet the others' next buckets."""
-    assert dist.group.WORLD is not None
-    try:
-        _channel.meet(dist.group.WORLD).first_problem(None)
-    except RuntimeError as error:
-        raise RuntimeError(
-            "gradbuf: not every rank came to save. The optimizer's state is sharded, so call "
-            "save_state() on all ranks, not only the main process."
-        ) from error
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):
@@ -262,8 +249,6 @@ class Accelerator(accelerate.Accelerator):
     def _whole_optimizer_states(self) -> Iterator[None]:
         """Collective. Inside, one rank's state_dict() of a sharded optimizer is everyone's."""
         ours = [o for o in self._optimizers if isinstance(o, _PreparedOptimizer)]
-        if self.use_distributed and any(o.optimizer._options.shard for o in ours):
-            _await_all_savers()
         try:
             for prepared in ours:
                 prepared._whole_state = _routing.whole_state(prepared.optimizer)

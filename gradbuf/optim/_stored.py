@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from gradbuf import _channel
 from gradbuf._slices import Slice
 from gradbuf.optim import _state
 from gradbuf.optim._binding import Binding, Piece
@@ -97,12 +98,27 @@ class StoredOptimizer(torch.optim.Optimizer):
             "shared_state": self._shared_state(),
         }
 
+    def _await_all_ranks(self) -> None:
+        """Scripts often save on one rank, whose gathers would meet the others' next buckets."""
+        sharded = (p.engine for p in self._binding.pieces.values() if p.slice is not None)
+        for engine in dict.fromkeys(sharded):
+            if engine.channel.world == 1 or (group := engine.channel.parent()) is None:
+                continue
+            try:
+                _channel.meet(group).first_problem(None)
+            except RuntimeError as error:
+                raise RuntimeError(
+                    "gradbuf: not every rank came to save. The optimizer's state is sharded, so "
+                    "save it on all ranks, not only the main process."
+                ) from error
+
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
         """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
 
         Without `masters` it holds nothing that an optimizer of torch's would carry along unused.
         """
         self._bind()
+        self._await_all_ranks()
         saved = self.state_dict()
         for index, param in enumerate(self._params()):
             state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
