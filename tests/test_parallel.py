@@ -13,6 +13,7 @@ from support.stepping import BUILDERS, both_optimizers, fused, sharded_or_not
 from torch import nn
 
 import gradbuf
+from gradbuf.integrations import _routing
 
 LAYOUTS = [
     {"tensor": 2},
@@ -101,6 +102,24 @@ def test_the_norm_counts_each_element_once(rank, sizes, kind, shard):
     norm = torch.cat(list(expected.values())).norm() / 5
     torch.testing.assert_close(optimizer.grad_norm.cpu(), norm)
     rank.assert_same_everywhere([optimizer.grad_norm.reshape(1)])
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("sizes", [{"expert": 2}, {"tensor": 2}], ids=str)
+@sharded_or_not
+def test_a_framework_clips_by_the_whole_models_norm(rank, sizes, shard):
+    groups = groups_for(**sizes)
+    model = split_model(rank, groups)
+    params = list(model.parameters())
+    optimizer = fused(params, shard=shard)
+    model(groups.data.rank(), 0).backward()
+    for refused in [([optimizer], params, 1, 1), ([optimizer], params[:1], 1), ([], params, 1)]:
+        with pytest.raises(ValueError, match="split across ranks"):
+            _routing.clip_by_norm(*refused)
+    expected = true_gradients(groups, [0])
+    norm = torch.cat(list(expected.values())).norm()
+    torch.testing.assert_close(_routing.clip_by_norm([optimizer], params, 1).cpu(), norm)
+    assert_gradients(model, {identity: grad / norm for identity, grad in expected.items()})
 
 
 @on_ranks(4)

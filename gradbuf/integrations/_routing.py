@@ -65,6 +65,11 @@ def _norms_by_rank(
     return norms
 
 
+def _split_across_ranks(params: list[torch.Tensor]) -> bool:
+    settings = (engine.settings for engine in filter(None, set(map(_engine.owner_of, params))))
+    return any(s.place.splits_model or s.place.expert[1] > 1 for s in settings)
+
+
 @torch.no_grad()
 def clip_by_norm(
     optimizers: Iterable[Optimizer],
@@ -81,16 +86,21 @@ def clip_by_norm(
     """
     params = _trainable(params)
     stepping = _stepping(optimizers, params)
-    if not stepping:
-        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
-    first = stepping[0]
-    whole = set(map(id, _trainable(first._params()))) == set(map(id, params))
-    if len(stepping) == 1 and whole and first._options.shard and float(norm_type) == 2:
-        if not return_norm:
-            first._clip_in_step(float(max_norm))
+    split = _split_across_ranks(params)
+    if len(stepping) == 1 and float(norm_type) == 2:
+        only = stepping[0]
+        whole = set(map(id, _trainable(only._params()))) == set(map(id, params))
+        if whole and only._options.shard and not return_norm:
+            only._clip_in_step(float(max_norm))
             return None
-        first._catch_up_with_clipping()
-        return first._clip_now(float(max_norm))
+        if whole and (only._options.shard or split):
+            only._catch_up_with_clipping()
+            return only._clip_now(float(max_norm))
+    if split:
+        raise ValueError(
+            "gradbuf: this model is split across ranks, so each rank would clip by another norm. "
+            "Use one of gradbuf's optimizers, and clip all of its parameters by their L2 norm."
+        )
 
     gradients = _true_gradients(stepping, params)
     if set(gradients) <= {None}:
