@@ -1,5 +1,6 @@
 """The wrapper for Megatron Core, against Core's own under its schedules and optimizers."""
 
+import contextlib
 import copy
 import gc
 from unittest import mock
@@ -265,7 +266,7 @@ def test_no_forward_sees_stale_weights(rank):
     def train(ddp):
         run = gpt().Run(gpt().DistributedDataParallel, gpt().Recipe(ddp=ddp))
         model, seen = run.chunks[0], []
-        for step in range(5):
+        for step in range(6):
             # The stock loop does this around its first step and each evaluation.
             if step == 0:
                 model.disable_forward_pre_hook(param_sync=False)
@@ -274,6 +275,8 @@ def test_no_forward_sees_stale_weights(rank):
             with torch.no_grad():
                 if step == 1:
                     seen += run.forward_backward(9, forward_only=True)
+                if step == 4:
+                    model.start_param_sync(force_sync=True)
                 run.optimizer.step()
                 if step == 2:
                     run.chunks = [model.module]
@@ -288,13 +291,51 @@ def test_no_forward_sees_stale_weights(rank):
     assert train(GATHER) == train(SHARDED)
 
 
+def step_own_shards(rank, model, value):
+    for bucket in model.buffers[0].buckets:
+        bucket.param_data.view(2, -1)[rank.index].fill_(value)
+
+
+@on_ranks(2)
+def test_zeroing_between_forward_and_backward_starts_no_gather_in_backward(rank):
+    model = wrap(Stack(), **GATHER, bucket_size=72)
+    for step in range(3):
+        loss = loss_of(model(batch(rank, step), range(6), reentrant=rank.index == 1))
+        assert step == 0 or all((param == step / 64).all() for param in model.parameters())
+        model.zero_grad_buffer()
+        loss.backward()
+        model.finish_grad_sync()
+        step_own_shards(rank, model, (step + 1) / 64)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("after_forward", [False, True])
+def test_an_abort_keeps_the_gathers_matched(rank, after_forward):
+    model = wrap(Stack(), **GATHER, bucket_size=72)
+    for step in range(4):
+        model.zero_grad_buffer()
+        fails = (step, rank.index) == (1, 1)
+        with pytest.warns(match="aborted") if step == 1 else contextlib.nullcontext():
+            if after_forward or not fails:
+                loss = loss_of(model(batch(rank, step)))
+            if step > 1:
+                assert all((p == [1, 3][step - 2] / 64).all() for p in model.parameters())
+            if fails:
+                model.abort_step()
+            else:
+                loss.backward()
+                model.finish_grad_sync()
+        assert model.step_aborted == (step == 1)
+        if step != 1:
+            step_own_shards(rank, model, (step + 1) / 64)
+
+
 @on_ranks(2)
 def test_two_models_gather_in_one_order_whichever_runs_first(rank):
     models = [wrap(Stack(), **GATHER) for _ in range(2)]
     for number, model in enumerate(models):
         model.finish_grad_sync()
-        for bucket in model.buffers[0].buckets:
-            bucket.param_data.view(2, -1)[rank.index].fill_(number)
+        step_own_shards(rank, model, number)
         model.zero_grad_buffer()
     for model in models[:: 1 - 2 * rank.index]:
         model(batch(rank))

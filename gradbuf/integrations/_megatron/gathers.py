@@ -27,7 +27,7 @@ _all: weakref.WeakValueDictionary[int, Gathers] = weakref.WeakValueDictionary()
 class _Weights(enum.Enum):
     CURRENT = enum.auto()
     IN_DOUBT = enum.auto()  # the gradients are reduced, and the step may have been made
-    GUESSED = enum.auto()  # a forward gathered them in that state
+    GUESSED = enum.auto()  # they were gathered in that state
     STALE = enum.auto()  # the next step has begun
 
 
@@ -66,15 +66,22 @@ class Gathers:
             arrivals.await_all()
 
     def gather_now(self) -> None:
-        """Collective."""
+        """Collective. A step that is still to come does not write into a gather in flight."""
+        in_doubt = self._weights in (_Weights.IN_DOUBT, _Weights.GUESSED)
         self.start()
         self.wait()
+        if in_doubt:
+            self._weights = _Weights.GUESSED
 
     def gradients_reduced(self) -> None:
         self._weights = _Weights.IN_DOUBT
 
     def gradients_zeroed(self) -> None:
-        if self._weights is not _Weights.CURRENT:
+        if self._weights is _Weights.GUESSED and self._hooks:
+            # The forward may be over, and a gather must not start in the middle of its backward.
+            self.start()
+            self.wait()
+        elif self._weights is not _Weights.CURRENT:
             self._weights = _Weights.STALE
 
     def start_if_stale(self) -> None:
@@ -96,9 +103,7 @@ class Gathers:
                 # This call is already past its guard.
                 await_weights(called.parameters(recurse=False))
             elif self._weights is _Weights.IN_DOUBT:
-                # A step that is still to come must not write into a gather in flight.
                 self.gather_now()
-                self._weights = _Weights.GUESSED
 
         callable_parts = (m for m in module.modules() if m is module or m._parameters)
         self._hooks = [part.register_forward_pre_hook(before_call) for part in callable_parts]
