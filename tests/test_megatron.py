@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 from unittest import mock
 
 import pytest
@@ -12,6 +11,8 @@ from support.main_grad_only import MainGradTwins
 from support.oracle import Stack, batch, loss_of, normal_step
 from support.ranks import on_ranks
 from torch import nn
+
+from gradbuf import _engine
 
 POOL = "megatron"
 pytestmark = [pytest.mark.host, pytest.mark.heavy]
@@ -30,6 +31,8 @@ EXPERTS = {
     "num_moe_experts": 4,
     "expert_model_parallel_size": 2,
     "moe_ffn_hidden_size": 32,
+    # The other dispatchers need CUDA streams.
+    "moe_token_dispatcher_type": "allgather",
     "add_bias_linear": False,
 }
 TENSOR, PIPELINE = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
@@ -48,6 +51,12 @@ def wrap(module, config=None, wrapper=None, **options):
     return wrapper(gpt().model_config(**config or {}), gpt().ddp_config(**options), module)
 
 
+def drop_earlier_wrappers():
+    """While one lives, buckets wait for the message that says which take part."""
+    for engine in list(_engine._engines):
+        engine.close()
+
+
 def assert_trains_exactly_as_core(recipe, **options):
     """A sum of two has one order and halving is exact, so not a bit may differ."""
     (run, ours, weights), (_, theirs, their_weights) = gpt().both(gpt().Recipe(**recipe), **options)
@@ -64,6 +73,7 @@ def assert_trains_exactly_as_core(recipe, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("ddp", [OVERLAP, SHARDED], ids=["plain", "sharded"])
 def test_the_gpt_has_the_same_losses(rank, dtype, ddp):
+    drop_earlier_wrappers()
     run, results = assert_trains_exactly_as_core({"dtype": dtype, "ddp": ddp})
     assert results[-1, 0] < results[0, 0] - 0.3
     report = run.chunks[0].report()
@@ -159,8 +169,7 @@ def test_16_bits_travel_without_grad_reduce_in_fp32(rank, dtype, rounding):
 
 
 def train_skipping_layers(wrapper, ddp, offset):
-    # While an earlier wrapper lives, buckets wait for the message that says which take part.
-    gc.collect()
+    drop_earlier_wrappers()
     run = gpt().Run(wrapper, gpt().Recipe(ddp=ddp))
     results = []
     for step in range(4):
@@ -377,7 +386,7 @@ def test_unsupported_options_are_refused_by_name(rank):
     module = Stack()
     for name in ("use_megatron_fsdp", "fp8_param_gather", "nccl_ub", "overlap_param_gather"):
         with pytest.raises(ValueError, match=f"{name}=True is not supported"):
-            wrap(module, **{name: True})
+            wrap(module, grad_reduce_in_fp32=False, **{name: True})
     config = gpt().model_config()
     config.defer_embedding_wgrad_compute = True
     with pytest.raises(ValueError, match=r"defer_embedding_wgrad_compute=True .* overlap"):

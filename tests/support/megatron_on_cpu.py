@@ -36,7 +36,8 @@ def _add_weight_gradient(inputs, grad_output, main_grad):
 
 
 torch.cuda.current_device = lambda: "cpu"
-torch.cuda.synchronize = lambda device=None: None
+torch.cuda.synchronize = torch.cuda.current_stream = lambda device=None: None
+torch.cuda.is_current_stream_capturing = lambda: False
 for _name in ("tensor", "zeros", "empty"):
     setattr(torch, _name, _on_cpu(getattr(torch, _name)))
 torch.Tensor.cuda = lambda self, *args, **kwargs: self
