@@ -39,9 +39,8 @@ test-megatron-newest:
 	$(VENV)-megatron/bin/python -m pip install --quiet --upgrade megatron-core
 	$(VENV)-megatron/bin/python -m pytest -q tests/test_megatron.py
 
-bench: $(READY)
-	$(BIN)/python benchmarks/gradient_path.py
-	$(BIN)/python benchmarks/optimizer_step.py
+bench: $(VENV)-bench/.ready
+	$(VENV)-bench/bin/python benchmarks/run.py $(ARGS)
 
 # Offline: it uses the Python and torch that are already there.
 gpu-check:
@@ -49,4 +48,9 @@ gpu-check:
 
 $(READY): pyproject.toml setup.py scripts/setup_env.py
 	$(PYTHON) scripts/setup_env.py $(VENV)
+	touch $@
+
+# The frameworks import DeepSpeed wherever they find it, so the peers lie over .venv, not in it.
+$(VENV)-bench/.ready: $(READY)
+	$(BIN)/python scripts/setup_env.py $(VENV)-bench bench
 	touch $@

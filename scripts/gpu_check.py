@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUDGET_SECONDS = 465
+BENCHMARKS = ("kernels", "accumulate", "optimizer", "tiny")
 
 
 def run_stage(name: str, arguments: list[str], folder: Path, seconds: float) -> tuple[bool, str]:
@@ -68,8 +69,7 @@ def main() -> int:
     # The tests come last, since they alone can use up the time.
     stages = {
         "check": ["-m", "gradbuf", "check"],
-        "benchmark": ["benchmarks/gradient_path.py", "--json", str(folder / "benchmark.json")],
-        "optimizer": ["benchmarks/optimizer_step.py", "--json", str(folder / "optimizer.json")],
+        "benchmark": ["benchmarks/run.py", *BENCHMARKS, "--out", str(folder / "benchmark")],
         "demo": ["examples/two_decoders.py", "--steps", "40"],
         "tests": ["-m", "pytest", "--device", arguments.device, "-m", "not host", "--tb=short"],
     }

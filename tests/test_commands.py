@@ -1,6 +1,5 @@
-"""The command line, the demo and the benchmark."""
+"""The command line and the demo."""
 
-import json
 import re
 import subprocess
 import sys
@@ -46,12 +45,3 @@ def test_the_demo_names_a_file_that_it_cannot_use():
         1,
         "Cannot read missing.txt: No such file or directory.\n",
     )
-
-
-@pytest.mark.parametrize(("script", "contenders"), [("gradient_path", 5), ("optimizer_step", 3)])
-def test_a_benchmark_reports_every_contender(script, contenders, tmp_path):
-    result = tmp_path / "result.json"
-    done = python(f"benchmarks/{script}.py", "--width=8", "--repeats=3", f"--json={result}")
-    assert done.returncode == 0, done.stderr
-    names = [row["name"] for row in json.loads(result.read_text())[0]["results"]]
-    assert len(names) == contenders and all(name in done.stdout for name in names)

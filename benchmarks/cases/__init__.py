@@ -1,0 +1,36 @@
+"""Each case is a generator of tables, which all ranks run together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from results import Table
+from timing import Setting
+
+from cases import footprint, gradient_path, growth, kernels, optimizer, timeline, whole_steps
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[Setting], Iterator[Table]]
+    ranks: int
+    """Unless torchrun has started them."""
+    slow_link: bool = False
+
+
+CASES = {
+    "tiny": Case(gradient_path.tiny_tensors, 2),
+    "accumulate": Case(gradient_path.accumulate, 1),
+    "exposed": Case(gradient_path.exposed, 2),
+    "skipped": Case(gradient_path.exposed_with_skips, 2),
+    "timeline": Case(timeline.record, 2),
+    "optimizer": Case(optimizer.step, 1),
+    "steps": Case(whole_steps.on_this_link, 2),
+    "slow-link": Case(whole_steps.on_a_slow_link, 2, slow_link=True),
+    "kernels": Case(kernels.against_a_copy, 1),
+    "memory": Case(footprint.peak_memory, 2),
+    "counts": Case(footprint.counts, 2),
+    "growth": Case(growth.with_tensors, 1),
+    "agreement": Case(growth.agreement, 16),
+}

@@ -1,0 +1,100 @@
+"""How gradbuf's costs grow with the number of tensors and of ranks."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+import workloads
+from admission import BARE, assemble
+from contenders import Contender, Gradbuf, GradbufAdamW, Task
+from results import Row, Spread, Table
+from timing import Setting, less
+from torch import nn
+
+import gradbuf
+
+MODELLED_RANKS = 1024
+
+Prepare = Callable[[dist.ProcessGroup], Callable[[], object]]
+
+
+def _costs(setting: Setting, tensors: int) -> Row:
+    workload = workloads.chain(setting.device, tensors // 2, width=8)
+    with assemble(Task(workload, setting.device), {BARE: Contender, "gradbuf": Gradbuf}) as field:
+        batches = field.admitted[BARE].task.batches(0)
+        turns = {
+            name: lambda _, one=one: setting.wall_ms(functools.partial(one.step, batches))
+            for name, one in field.admitted.items()
+        }
+        added = less(setting.take_turns(turns, max(5, 30_000 // tensors)), BARE)["gradbuf"]
+
+    module = workload.build()
+    start = setting.start_together()
+    contender = GradbufAdamW(
+        Task(workloads.Workload(lambda: module, workload.batch), setting.device)
+    )
+    set_up = setting.now_ms() - start
+
+    # A chain this deep would blow up.
+    contender.optimizer.param_groups[0]["lr"] = 0.0
+
+    def update(_: int) -> float:
+        contender.step(batches)
+        return setting.wall_ms(contender.update)
+
+    updates = setting.take_turns({"update": update}, 4)["update"][1:]
+    contender.close()
+    costs = {
+        "set-up": set_up,
+        "added to a step": statistics.median(added),
+        "AdamW": statistics.median(updates),
+    }
+    figures = {f"{name}, µs a tensor": 1000 * ms / tensors for name, ms in costs.items()}
+    return Row(f"{tensors:,} tensors", True, figures=figures)
+
+
+def with_tensors(setting: Setting) -> Iterator[Table]:
+    # The first wrapper and the first optimizer check their kernels.
+    _costs(setting, 1000 if not setting.small else 10)
+    sizes = (10, 100) if setting.small else (1_000, 10_000, 100_000)
+    rows = [_costs(setting, tensors) for tensors in sizes]
+    yield Table("growth", "costs for each tensor, which are constant if growth is linear", rows)
+
+
+def _mean_ms(setting: Setting, ranks: int, prepare: Prepare) -> list[float]:
+    """Times a collective among the first `ranks`. Each call lines them up for the next."""
+    group = dist.new_group(list(range(ranks)))
+    times = [0.0] * (setting.repeats or 101)
+    if dist.get_rank() < ranks:
+        collective = prepare(group)
+        for index in range(-5, len(times)):
+            start = setting.now_ms()
+            collective()
+            times[max(index, 0)] = setting.now_ms() - start
+    return [total / ranks for total in setting.over_ranks(times, dist.ReduceOp.SUM)]
+
+
+def agreement(setting: Setting) -> Iterator[Table]:
+    def agree(group: dist.ProcessGroup) -> Callable[[], object]:
+        module = nn.ParameterList(torch.zeros(8, device=setting.device) for _ in range(148))
+        # With nothing to reduce, this is one agreement.
+        return gradbuf.DistributedDataParallel(module, process_group=group).finish_grad_sync
+
+    def ring(_: dist.ProcessGroup) -> Callable[[], object]:
+        return functools.partial(dist.all_reduce, torch.zeros(8), group=pair)
+
+    world = dist.get_world_size()
+    sizes = sorted({2**power for power in range(1, world.bit_length())} | {world})
+    rows = [Row(f"{n} ranks", True, Spread.of(_mean_ms(setting, n, agree))) for n in sizes]
+    table = Table("agreement", "one agreement on 148 tensors", rows)
+    if world > 1:
+        pair = dist.new_group([0, 1], backend="gloo")
+        hop_ms = Spread.of(_mean_ms(setting, 2, ring)).low / 2
+        figures = {"modelled ms": round(2 * (MODELLED_RANKS - 1) * hop_ms)}
+        rows.append(Row(f"{MODELLED_RANKS:,} ranks: a model", True, figures=figures))
+        table.note = f"The model is Gloo's ring: 2(n - 1) hops, of {hop_ms:.3f} ms as on 2 ranks."
+    yield table

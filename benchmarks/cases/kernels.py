@@ -1,0 +1,66 @@
+"""Each kernel against a copy that moves as many bytes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from results import Row, Spread, Table, ratios
+from timing import Setting
+
+from gradbuf import _backends
+from gradbuf.kernels.reference import Op
+from gradbuf.kernels.step_reference import AdamRow
+from gradbuf.optim import _kernels
+
+TENSORS = 16
+
+
+def _works(device: torch.device, numel: int) -> dict[str, tuple[int, Callable[[], object]]]:
+    """By name: the bytes that it moves for each element, and the call."""
+
+    def tensors(dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, ...]:
+        return torch.rand(numel, device=device).add_(1).to(dtype).chunk(TENSORS)
+
+    # Both have been checked against their references by now.
+    accumulate, step = _backends.select(device).kernel, _kernels.select(device)
+    slots, grads, narrow = tensors(), tensors(), tensors(torch.bfloat16)
+
+    def write(sources: tuple[torch.Tensor | None, ...], op: Op) -> Callable[[], object]:
+        rows = [(slot, source, op.value, 2) for slot, source in zip(slots, sources, strict=True)]
+        return functools.partial(accumulate.run, rows)
+
+    state = zip(grads, tensors(torch.bfloat16), tensors(), tensors(), tensors(), strict=True)
+    rows, one = [AdamRow(*row) for row in state], torch.ones((), device=device)
+    coefficients = torch.tensor(TENSORS * [[1, 1, 0.1, 0.9, 0.1, 1e-3, 1, 1e-8]], device=device)
+    return {
+        "overwrite from bf16": (6, write(narrow, Op.OVERWRITE)),
+        "overwrite from fp32": (8, write(grads, Op.OVERWRITE)),
+        "add from bf16": (10, write(narrow, Op.ADD)),
+        "add from fp32": (12, write(grads, Op.ADD)),
+        "zero-fill": (4, write(TENSORS * (None,), Op.OVERWRITE)),
+        "cast to bf16": (6, write(tensors(torch.bfloat16), Op.CAST)),
+        "norm": (4, functools.partial(step.norm, grads, one)),
+        "AdamW, bf16 weights": (32, functools.partial(step.adamw, rows, coefficients, one)),
+    }
+
+
+def against_a_copy(setting: Setting) -> Iterator[Table]:
+    on_gpu = setting.device.type == "cuda"
+    numel = 2 ** (14 if setting.small else 27 if on_gpu else 25)
+    works = _works(setting.device, numel)
+    source = torch.ones(16 * numel // 4, device=setting.device)
+    target = torch.zeros_like(source)
+    rows = []
+    for name, (nbytes, work) in works.items():
+        # A copy reads each byte and writes it.
+        floats = nbytes * numel // 8
+        pair = {name: work, "copy": functools.partial(target[:floats].copy_, source[:floats])}
+        turns = {key: lambda _, call=call: setting.device_ms(call) for key, call in pair.items()}
+        times = setting.take_turns(turns, 11)
+        ms, ratio = Spread.of(times[name]), ratios(times[name], times["copy"])
+        figures = {"GB/s": nbytes * numel / ms.median / 1e6, "% of the copy's": 100 / ratio.median}
+        rows.append(Row(name, True, ms, ratio, 1 / 0.9 if on_gpu else None, figures=figures))
+    title = f"each kernel on {numel:,} elements in {TENSORS} tensors"
+    yield Table("kernels", title, rows, "a copy that moves the same bytes")
