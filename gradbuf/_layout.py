@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -19,9 +20,7 @@ SHARD_ALIGNMENT = 128
 
 _NUMEL_PER_MIB = 2**20 // 4
 _DEFAULT_CAP_MB = 25
-# Nothing hides the last bucket's all-reduce, so caps shrink toward the end of backward.
-_LAST_CAP = 1 * _NUMEL_PER_MIB
-_TAPER = 4
+_SMALLEST_TAPERED_CAP = 1 * _NUMEL_PER_MIB
 
 
 class Layout(Protocol):
@@ -79,23 +78,28 @@ def round_up(numel: int, multiple: int) -> int:
     return -(-numel // multiple) * multiple
 
 
-def _tapered(cap: int) -> Iterator[int]:
-    size = _LAST_CAP
-    while True:
-        yield min(size, cap)
-        size = min(size * _TAPER, cap)
+def _tapered(cap: int, total: int, later: int) -> int:
+    """The cap of the bucket that has `later` of `total` elements after it in backward.
+
+    Only those can hide its all-reduce, so it is no larger than they are. And the link is idle until
+    the first bucket leaves, so it is at most three times what comes before it.
+    """
+    return min(cap, max(_SMALLEST_TAPERED_CAP, min(later, (total - later) * 3 // 4)))
 
 
-def _group(slots: Iterable[int], numels: Mapping[int, int], caps: Iterator[int]) -> list[list[int]]:
+def _group(
+    slots: Iterable[int], numels: Mapping[int, int], cap_after: Callable[[int], int]
+) -> list[list[int]]:
     groups: list[list[int]] = []
-    room = 0
+    room = grouped = 0
     for slot in slots:
         numel = round_up(numels[slot], SLOT_ALIGNMENT)
         if not groups or numel > max(room, 0):
             groups.append([])
-            room = next(caps)
+            room = cap_after(grouped)
         groups[-1].append(slot)
         room -= numel
+        grouped += numel
     return groups
 
 
@@ -112,10 +116,11 @@ def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[Bucket
     A slot is never split, so one above the cap has a bucket to itself.
     """
     if caps.taper:
-        groups = [group[::-1] for group in _group(numels, numels, _tapered(caps.sizes[0]))][::-1]
+        tapered = functools.partial(_tapered, caps.sizes[0], pack(numels)[1])
+        groups = [group[::-1] for group in _group(numels, numels, tapered)][::-1]
     else:
         sizes = itertools.chain(caps.sizes, itertools.repeat(caps.sizes[-1]))
-        groups = _group(list(numels)[::-1], numels, sizes)
+        groups = _group(list(numels)[::-1], numels, lambda _: next(sizes))
 
     buckets = []
     start = 0

@@ -36,8 +36,8 @@ def sizes_in_mib(caps):
     return [bucket.numel // MIB for bucket in plan(dict.fromkeys(range(80), MIB), caps, 2)]
 
 
-def test_default_buckets_shrink_toward_the_end_of_backward():
-    assert sizes_in_mib(BucketCaps.from_mb(None, None)) == [9, 25, 25, 16, 4, 1]
+def test_default_buckets_shrink_toward_both_ends_of_backward():
+    assert sizes_in_mib(BucketCaps.from_mb(None, None)) == [1, 1, 4, 17, 25, 16, 8, 4, 2, 1, 1]
 
 
 def test_a_list_of_caps_applies_from_the_start_and_its_last_repeats():
