@@ -95,6 +95,16 @@ void store(void* to, int64_t i, float rounded) {
 
 #ifdef GRADBUF_AVX2
 
+// In elements. The processor's own prefetcher stops at each page boundary.
+constexpr int64_t kPrefetch = 512;
+
+// An address past the end is harmless here, but as a pointer it would be undefined.
+template <typename Element>
+void prefetch(const Element* at) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kPrefetch * sizeof(Element)));
+}
+
 template <Source source>
 GRADBUF_AVX2 __m256 load8(const void* src, int64_t i) {
   if constexpr (source == Source::kNone) {

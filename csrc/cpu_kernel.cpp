@@ -59,19 +59,33 @@ GRADBUF_AVX2 void run_avx2(const Row& row, int64_t begin, int64_t end) {
   run_portable<source, op>(row, begin, i);
 
   const __m256 divisor = _mm256_set1_ps(row.divisor);
+  // For a power of two, the product is the quotient to the bit, and several times faster.
+  const bool exact = (to_bits(row.divisor) & 0x7fffffu) == 0;
+  const __m256 reciprocal = _mm256_set1_ps(1 / row.divisor);
+  const auto divided = [&](__m256 value) GRADBUF_AVX2 {
+    return exact ? _mm256_mul_ps(value, reciprocal) : _mm256_div_ps(value, divisor);
+  };
   const bool streaming = op == Op::kOverwrite && row.streaming;
   for (; i + 8 <= end; i += 8) {
+    if (!streaming) {
+      prefetch(dst + i);
+    }
+    if constexpr (source == Source::kFloat) {
+      prefetch(static_cast<const float*>(src) + i);
+    } else if constexpr (source != Source::kNone) {
+      prefetch(static_cast<const uint16_t*>(src) + i);
+    }
     if constexpr (op == Op::kCast) {
       store8<source>(src, i, cast8_of<source>(_mm256_load_ps(dst + i)));
       continue;
     }
     __m256 value = load8<source>(src, i);
     if constexpr (op == Op::kOverwrite) {
-      value = _mm256_div_ps(value, divisor);
+      value = divided(value);
     } else if constexpr (op == Op::kAdd) {
-      value = _mm256_div_ps(_mm256_add_ps(_mm256_load_ps(dst + i), value), divisor);
+      value = divided(_mm256_add_ps(_mm256_load_ps(dst + i), value));
     } else if constexpr (op == Op::kAddDivided) {
-      value = _mm256_add_ps(_mm256_load_ps(dst + i), _mm256_div_ps(value, divisor));
+      value = _mm256_add_ps(_mm256_load_ps(dst + i), divided(value));
     } else if constexpr (op == Op::kMultiply) {
       value = _mm256_mul_ps(_mm256_load_ps(dst + i), divisor);
     } else {

@@ -8,9 +8,6 @@ namespace {
 // Enough independent sums to hide the latency of an addition.
 constexpr int kLanes = 32;
 
-// In elements. The processor's own prefetcher stops at each page boundary.
-constexpr int64_t kPrefetch = 512;
-
 // Adds up the lanes, and then the elements that did not fill a set of them.
 BlockNorm finish_norm(
     const float* lanes, int32_t zeros, const float* rest, int64_t numel, float factor) {
@@ -61,13 +58,6 @@ void adamw_portable(AdamRow row, AdamCoefficients c, int64_t begin, int64_t end)
 }
 
 #ifdef GRADBUF_AVX2
-
-// An address past the end is harmless here, but as a pointer it would be undefined.
-template <typename Element>
-void prefetch(const Element* at) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kPrefetch * sizeof(Element)));
-}
 
 GRADBUF_AVX2 BlockNorm norm_avx2(const float* grad, int64_t numel, float factor) {
   __m256 squares[kLanes / 8] = {};

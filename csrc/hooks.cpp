@@ -64,11 +64,10 @@ NodePtr accumulator_even_if_frozen(const at::Tensor& param) {
 } // namespace
 
 void Tap::attach(const at::Tensor& param, const Route& route, size_t slot) {
-  torch::autograd::impl::materialize_autograd_meta(param);
   // Tensor.register_hook() clears this list, so the sentinel may need putting back.
-  auto& on_param = torch::autograd::impl::hooks(param);
-  if (find_sentinel(on_param, tapped_) == on_param.end()) {
-    on_param.push_back(std::make_unique<Sentinel>(route, tapped_));
+  if (tapped_.use_count() == 1) {
+    torch::autograd::impl::materialize_autograd_meta(param);
+    torch::autograd::impl::hooks(param).push_back(std::make_unique<Sentinel>(route, tapped_));
   }
   if (node_ && torch::autograd::impl::try_get_grad_accumulator(param) == node_) {
     return;

@@ -46,7 +46,7 @@ class Tap {
 
  private:
   NodePtr node_;
-  // The address of `node_`, shared with a hook that reads it without the lock.
+  // The address of `node_`, shared with just one hook, which reads it without the lock.
   std::shared_ptr<std::atomic<Node*>> tapped_ = std::make_shared<std::atomic<Node*>>(nullptr);
   const void* pre_hook_ = nullptr;
   uintptr_t post_hook_ = 0;

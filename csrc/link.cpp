@@ -1,5 +1,6 @@
 #include "link.h"
 
+#include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/version.h>
 
@@ -16,8 +17,19 @@
 namespace gradbuf {
 namespace {
 
+// Up to this much for each rank to send, the ring's latency costs more than its thrift saves.
+constexpr size_t kMaxDirectBytes = size_t{1} << 20;
+constexpr size_t kMaxSpareScratch = 4;
+// Each rank's shard is a broadcast of its own.
+constexpr int kMaxBroadcasts = 8;
+
 bool is_gloo(const Group& group) {
   return group->getBackendType() == c10d::ProcessGroup::BackendType::GLOO;
+}
+
+// See Note [Gloo's own routes].
+bool has_better_route(const Group& group, const at::Tensor& tensor) {
+  return is_gloo(group) && tensor.is_cpu() && group->getSize() > 1;
 }
 
 } // namespace
@@ -32,7 +44,7 @@ Link::Link(
       world_(buckets_->getSize()) {}
 
 Transfer Link::sum(const at::Tensor& bucket) {
-  if (!buckets_ || bucket.numel() == 0) {
+  if (!buckets_ || bucket.numel() == 0 || (world_ == 1 && is_gloo(buckets_))) {
     return {bucket};
   }
   wait_until_free();
@@ -47,17 +59,58 @@ Transfer Link::maximum(const at::Tensor& message) {
 }
 
 Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+  if (has_better_route(group, tensor) && tensor.nbytes() * (world_ - 1) <= kMaxDirectBytes) {
+    const at::Tensor memory = scratch(2 * world_ * tensor.nbytes());
+    const at::Tensor halves = memory.view(tensor.scalar_type()).view({2, world_, -1});
+    return exchange(group, halves[0].copy_(tensor.view({-1})), {tensor, halves[1], op, memory});
+  }
   std::vector<at::Tensor> tensors{tensor};
   c10d::AllreduceOptions options;
   options.reduceOp = op;
-  return track(group, tensor, group->allreduce(tensors, options));
+  return track(group, tensor, {group->allreduce(tensors, options)});
 }
 
-Transfer Link::track(const Group& group, at::Tensor tensor, c10::intrusive_ptr<c10d::Work> work) {
-  unfinished_.push_back(work);
-  ++collectives_;
+Transfer Link::exchange(const Group& group, const at::Tensor& sent, Versions versions) {
+  Transfer transfer = swap(group, sent, versions.received);
+  transfer.tensor = versions.result;
+  transfer.versions = std::make_shared<Versions>(std::move(versions));
+  return transfer;
+}
+
+// Reused, since right after backward a large malloc() first merges all the small blocks that the
+// graph has freed, which took 0.6 ms for 1,000 tensors.
+at::Tensor Link::scratch(size_t bytes) {
+  const auto fits = [bytes](const at::Tensor& spare) { return spare.nbytes() == bytes; };
+  const auto found = std::find_if(spare_scratch_.begin(), spare_scratch_.end(), fits);
+  if (found == spare_scratch_.end()) {
+    const c10::InferenceMode writable_later(false);
+    return at::empty({static_cast<int64_t>(bytes)}, at::kByte);
+  }
+  at::Tensor spare = std::move(*found);
+  spare_scratch_.erase(found);
+  return spare;
+}
+
+// In the order of the ranks, so that all of them get the same bits.
+void Link::reduce(Versions& versions) {
+  at::Tensor flat = versions.result.view({-1});
+  const at::Tensor by_rank = std::exchange(versions.received, at::Tensor()).view({world_, -1});
+  for (int rank = 1; rank < world_; ++rank) {
+    const at::Tensor so_far = rank == 1 ? by_rank[0] : flat;
+    versions.op == c10d::ReduceOp::MAX ? at::maximum_out(flat, so_far, by_rank[rank])
+                                       : at::add_out(flat, so_far, by_rank[rank]);
+  }
+  if (versions.scratch.defined()) {
+    spare_scratch_.insert(spare_scratch_.begin(), std::move(versions.scratch));
+    spare_scratch_.resize(std::min(spare_scratch_.size(), kMaxSpareScratch));
+  }
+}
+
+Transfer Link::track(const Group& group, at::Tensor tensor, std::vector<Work> works) {
+  unfinished_.insert(unfinished_.end(), works.begin(), works.end());
+  collectives_ += static_cast<int64_t>(works.size());
   // For NCCL, a wait with a timeout would block the host.
-  return {std::move(tensor), std::move(work), /*pollable=*/is_gloo(group)};
+  return {std::move(tensor), std::move(works), /*pollable=*/is_gloo(group)};
 }
 
 at::Tensor Link::shard_of(const at::Tensor& flat) const {
@@ -66,39 +119,56 @@ at::Tensor Link::shard_of(const at::Tensor& flat) const {
 }
 
 Transfer Link::sum_shards(const at::Tensor& bucket) {
-  // Gloo's reduce-scatter is an all-reduce of a copy, and cannot be polled.
-  if (!buckets_ || bucket.numel() == 0 || is_gloo(buckets_)) {
+  // Gloo's own reduce-scatter cannot be polled.
+  if (!buckets_ || bucket.numel() == 0 ||
+      (is_gloo(buckets_) && !has_better_route(buckets_, bucket))) {
     return sum(bucket);
   }
   wait_until_free();
+  if (is_gloo(buckets_)) {
+    return exchange(
+        buckets_, bucket, {shard_of(bucket), at::empty_like(bucket), c10d::ReduceOp::SUM});
+  }
   std::vector<at::Tensor> shards{shard_of(bucket)}, wholes{bucket};
   return track(
       buckets_, bucket,
-      buckets_->GRADBUF_COLLECTIVE(
-          reduce_scatter_tensor_coalesced, reduce_scatter_single_coalesced)(shards, wholes));
+      {buckets_->GRADBUF_COLLECTIVE(
+          reduce_scatter_tensor_coalesced, reduce_scatter_single_coalesced)(shards, wholes)});
 }
 
 Transfer Link::gather_shards(const at::Tensor& flat) {
   if (!buckets_ || flat.numel() == 0) {
     return {flat};
   }
+  if (has_better_route(buckets_, flat) && world_ <= kMaxBroadcasts) {
+    std::vector<Work> works;
+    c10d::BroadcastOptions options;
+    for (options.rootRank = 0; options.rootRank < world_; ++options.rootRank) {
+      std::vector<at::Tensor> shard{flat.view({world_, -1})[options.rootRank]};
+      works.push_back(buckets_->broadcast(shard, options));
+    }
+    return track(buckets_, flat, std::move(works));
+  }
   std::vector<at::Tensor> shards{shard_of(flat)}, wholes{flat};
   // Gloo has the coalesced form for CPU tensors only, and a group written in Python has no other.
   return track(
       buckets_, flat,
-      is_gloo(buckets_)
-          ? buckets_->GRADBUF_COLLECTIVE(_allgather_base, all_gather_single)(wholes[0], shards[0])
-          : buckets_->GRADBUF_COLLECTIVE(
-                allgather_into_tensor_coalesced, all_gather_single_coalesced)(wholes, shards));
+      {is_gloo(buckets_)
+           ? buckets_->GRADBUF_COLLECTIVE(_allgather_base, all_gather_single)(wholes[0], shards[0])
+           : buckets_->GRADBUF_COLLECTIVE(
+                 allgather_into_tensor_coalesced, all_gather_single_coalesced)(wholes, shards)});
 }
 
 Transfer Link::swap_shards(const at::Tensor& flat) {
-  at::Tensor sent = flat, received = at::empty_like(flat);
+  return swap(buckets_, flat, at::empty_like(flat));
+}
+
+Transfer Link::swap(const Group& group, at::Tensor sent, at::Tensor received) {
   std::vector<int64_t> equal_splits;
   return track(
-      buckets_, received,
-      buckets_->GRADBUF_COLLECTIVE(alltoall_base, all_to_all_single)(
-          received, sent, equal_splits, equal_splits));
+      group, received,
+      {group->GRADBUF_COLLECTIVE(alltoall_base, all_to_all_single)(
+          received, sent, equal_splits, equal_splits)});
 }
 
 std::optional<c10::Stream> Link::side_stream(at::Device device) {
@@ -121,7 +191,9 @@ void Link::wait_until_free() const {
 }
 
 bool Link::done(const Transfer& transfer) const {
-  return !transfer.work || (transfer.pollable && transfer.work->isCompleted());
+  return std::all_of(transfer.works.begin(), transfer.works.end(), [&](const Work& work) {
+    return transfer.pollable && work->isCompleted();
+  });
 }
 
 void Link::wait_in_slices(c10d::Work& work) {
@@ -140,21 +212,22 @@ void Link::wait_in_slices(c10d::Work& work) {
 }
 
 at::Tensor Link::wait(const Transfer& transfer) {
-  if (!transfer.work) {
-    return transfer.tensor;
-  }
-  if (transfer.pollable) {
-    wait_in_slices(*transfer.work);
-  }
-  try {
-    transfer.work->wait();
-  } catch (const std::exception& error) {
-    stall_->failed(round_, error.what());
-    throw;
-  }
   // Waiting twice is harmless, as after a Ctrl-C between the wait and the caller's note of it.
-  unfinished_.erase(
-      std::remove(unfinished_.begin(), unfinished_.end(), transfer.work), unfinished_.end());
+  for (const Work& work : transfer.works) {
+    if (transfer.pollable) {
+      wait_in_slices(*work);
+    }
+    try {
+      work->wait();
+    } catch (const std::exception& error) {
+      stall_->failed(round_, error.what());
+      throw;
+    }
+    unfinished_.erase(std::remove(unfinished_.begin(), unfinished_.end(), work), unfinished_.end());
+  }
+  if (transfer.versions && transfer.versions->received.defined()) {
+    reduce(*transfer.versions);
+  }
   return transfer.tensor;
 }
 
@@ -165,6 +238,7 @@ void Link::close() {
     abandoned->insert(abandoned->end(), {buckets_, agreements_});
   }
   unfinished_.clear();
+  spare_scratch_.clear();
   buckets_.reset();
   agreements_.reset();
   stall_.reset();

@@ -9,11 +9,27 @@ namespace gradbuf {
 
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-// A collective in flight. Without a process group there is no work, and it is complete.
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+// Note [Gloo's own routes]
+// Gloo's all-reduce is a ring of 2(n - 1) hops however small the tensor, its reduce-scatter is an
+// all-reduce of a copy, and its all-gather copies everything twice. For CPU tensors, an all-to-all
+// and a local reduction take the place of the first two, and broadcasts that of the third.
+
+// Every rank's version of `result`, one after another, which are still to be reduced into it.
+struct Versions {
+  at::Tensor result, received;
+  c10d::ReduceOp::RedOpType op;
+  // The memory behind a small exchange.
+  at::Tensor scratch;
+};
+
+// Collectives in flight. Without a process group there are none, and it is complete.
 struct Transfer {
   at::Tensor tensor;
-  c10::intrusive_ptr<c10d::Work> work;
+  std::vector<Work> works;
   bool pollable = false;
+  std::shared_ptr<Versions> versions;
 };
 
 class Link {
@@ -78,13 +94,18 @@ class Link {
 
  private:
   Transfer start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
-  Transfer track(const Group& group, at::Tensor tensor, c10::intrusive_ptr<c10d::Work> work);
+  Transfer swap(const Group& group, at::Tensor sent, at::Tensor received);
+  Transfer exchange(const Group& group, const at::Tensor& sent, Versions versions);
+  at::Tensor scratch(size_t bytes);
+  void reduce(Versions& versions);
+  Transfer track(const Group& group, at::Tensor tensor, std::vector<Work> works);
   void wait_in_slices(c10d::Work& work);
 
   Group buckets_, agreements_;
   at::Device agreement_device_ = at::kCPU;
   std::unique_ptr<StallHost> stall_;
-  std::vector<c10::intrusive_ptr<c10d::Work>> unfinished_;
+  std::vector<Work> unfinished_;
+  std::vector<at::Tensor> spare_scratch_;
   std::weak_ptr<StagedTransfer> staged_;
   std::optional<c10::Stream> side_stream_;
   int rank_ = 0, world_ = 1;

@@ -160,7 +160,10 @@ void Reducer::zero() {
   }
   retire_kept_stand_ins();
   for (const Bucket& bucket : buckets_) {
-    if (bucket.flat.defined()) {
+    if (bucket.flat.defined() && bucket.flat.is_cpu()) {
+      // Its streaming stores take half the time of zero_().
+      CpuKernel(best_isa()).run(Write{bucket.flat, {}, Op::kOverwrite, 1});
+    } else if (bucket.flat.defined()) {
       bucket.flat.zero_();
     }
   }

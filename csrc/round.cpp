@@ -32,6 +32,14 @@ std::string spread(const int32_t* values, const std::vector<int>& ranks) {
   return c10::Join("; ", parts);
 }
 
+std::vector<Agreement::Shape> shapes_in(const Roster& roster) {
+  std::vector<Agreement::Shape> shapes;
+  for (const auto& reducer : roster.reducers) {
+    shapes.push_back(reducer->shape());
+  }
+  return shapes;
+}
+
 } // namespace
 
 Round::Round(Kind kind, Roster& roster, Link& link, at::Device device)
@@ -39,7 +47,8 @@ Round::Round(Kind kind, Roster& roster, Link& link, at::Device device)
       roster_(roster),
       link_(link),
       device_(device),
-      collectives_at_start_(link.collectives()) {
+      collectives_at_start_(link.collectives()),
+      agreement_(link.world(), shapes_in(roster)) {
   link_.next_round();
   const auto& reducers = roster_.reducers;
   for (const auto& reducer : reducers) {
@@ -95,7 +104,23 @@ void Round::schedule(const std::vector<Reducer*>& reducers, bool in_backward) {
   }
 }
 
+// A transfer may hold a bucket's worth of memory until it is waited for, so not all may be left to
+// the end.
+void Round::collect(bool waiting) {
+  for (; collected_ < next_; ++collected_) {
+    Transfer& transfer = plan_[collected_].bucket().transfer;
+    if (transfer.versions) {
+      if (!waiting && !link_.done(transfer)) {
+        return;
+      }
+      link_.wait(transfer);
+      transfer = Transfer();
+    }
+  }
+}
+
 void Round::send_next(Bucket::State when) {
+  collect(/*waiting=*/false);
   plan_[next_].reducer->send(plan_[next_].index, when, link_);
   ++next_;
 }
@@ -134,16 +159,11 @@ void Round::send_agreement() {
   if (opening_) {
     read_opening(/*in_backward=*/false);
   }
-  std::vector<Agreement::Shape> shapes;
-  for (const auto& reducer : roster_.reducers) {
-    shapes.push_back(reducer->shape());
-  }
-  agreement_.emplace(link_.world(), std::move(shapes));
-  agreement_->set_kind(link_.rank(), kind_);
+  agreement_.set_kind(link_.rank(), kind_);
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
-    roster_.reducers[i]->describe(agreement_->section(i), link_.rank(), kind_);
+    roster_.reducers[i]->describe(agreement_.section(i), link_.rank(), kind_);
   }
-  closing_ = link_.maximum(agreement_->message());
+  closing_ = link_.maximum(agreement_.message());
   // Waiting here could be for a rank that needs the agreement to learn of these buckets.
   while (next_ < plan_.size() && !link_.busy()) {
     send_next(Bucket::State::kLeftAtEnd);
@@ -154,7 +174,7 @@ std::string Round::disagreement(const Section& section) const {
   if (section.retired) {
     return "";
   }
-  const std::vector<int> active = agreement_->active_ranks();
+  const std::vector<int> active = agreement_.active_ranks();
   const std::string dropped = " All ranks have dropped this step's gradients.";
   if (section.left_out) {
     return "gradbuf: a rank has joined while the others train a wrapper that is not in its Join. "
@@ -187,7 +207,7 @@ std::string Round::disagreement(const Section& section) const {
 void Round::learn_order() {
   std::map<const Reducer*, const int32_t*> filled;
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
-    filled[roster_.reducers[i].get()] = agreement_->section(i).filled;
+    filled[roster_.reducers[i].get()] = agreement_.section(i).filled;
   }
   const auto time = [&](const BucketRef& ref) { return filled[ref.reducer][ref.index]; };
   std::vector<BucketRef*> places;
@@ -220,7 +240,7 @@ void Round::schedule_new_buckets(Reducer& reducer, const Section& section) {
 void Round::drop_retired() {
   auto& order = roster_.order;
   for (size_t i = roster_.reducers.size(); i-- > 0;) {
-    if (agreement_->section(i).retired) {
+    if (agreement_.section(i).retired) {
       Reducer* const reducer = roster_.reducers[i].get();
       const auto its = [reducer](const BucketRef& ref) { return ref.reducer == reducer; };
       order.erase(std::remove_if(order.begin(), order.end(), its), order.end());
@@ -232,19 +252,19 @@ void Round::drop_retired() {
 
 Round::Outcome Round::close() {
   RECORD_USER_SCOPE("gradbuf::finish sync");
-  if (!agreement_) {
+  if (!closing_) {
     send_agreement();
   }
-  agreement_->receive(link_.wait(closing_));
-  const auto joined = static_cast<int>(agreement_->ranks(Kind::kJoined).size());
+  agreement_.receive(link_.wait(*closing_));
+  const auto joined = static_cast<int>(agreement_.ranks(Kind::kJoined).size());
   Outcome outcome{
-      !agreement_->ranks(Kind::kBackward).empty(), joined > 0, agreement_->ranks(Kind::kAbort)};
+      !agreement_.ranks(Kind::kBackward).empty(), joined > 0, agreement_.ranks(Kind::kAbort)};
 
   std::vector<std::pair<Reducer*, Section>> wanted;
   std::vector<Reducer*> unscheduled;
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
     Reducer* const reducer = roster_.reducers[i].get();
-    const Section section = agreement_->section(i);
+    const Section section = agreement_.section(i);
     check_not_deleted(section.wanted, section.retired);
     if (section.wanted) {
       wanted.emplace_back(reducer, section);
@@ -271,6 +291,7 @@ Round::Outcome Round::close() {
   while (next_ < plan_.size()) {
     send_next(Bucket::State::kLeftAtEnd);
   }
+  collect(/*waiting=*/true);
   for (const auto& [reducer, section] : wanted) {
     if (keep) {
       reducer->send_late(section, link_);
@@ -288,7 +309,7 @@ Round::Outcome Round::close() {
         reducer->make_up_for_joined(joined);
       }
       if (reducer->has_buffers && !section.retired) {
-        reducer->host().broadcast_buffers(agreement_->active_ranks().at(0));
+        reducer->host().broadcast_buffers(agreement_.active_ranks().at(0));
       }
       reducer->close_synced(section, record);
     }

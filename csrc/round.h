@@ -65,6 +65,7 @@ class Round {
   void read_opening(bool in_backward);
   void send_agreement();
   void send_next(Bucket::State when);
+  void collect(bool waiting);
   std::string disagreement(const Section& section) const;
   void learn_order();
   void schedule_new_buckets(Reducer& reducer, const Section& section);
@@ -79,12 +80,12 @@ class Round {
   std::optional<Transfer> opening_;
   std::vector<Reducer*> scheduled_;
   std::vector<BucketRef> plan_;
-  size_t next_ = 0;
+  size_t next_ = 0, collected_ = 0;
   // The furthest place in the plan at which a gradient has filled a bucket.
   size_t furthest_full_ = 0;
 
-  std::optional<Agreement> agreement_;
-  Transfer closing_;
+  Agreement agreement_;
+  std::optional<Transfer> closing_;
   std::shared_ptr<Stopwatch> exposed_;
 };
 

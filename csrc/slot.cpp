@@ -56,6 +56,8 @@ at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
     view_.copy_(earlier);
   }
   main_grad_ = independent_alias(view_);
+  writes_ = main_grad_.is_inference() ? c10::VariableVersion(/*version=*/0)
+                                      : main_grad_.unsafeGetTensorImpl()->version_counter();
   settled_version_ = opened_version_ = 0;
   return main_grad_;
 }
@@ -67,6 +69,7 @@ void Slot::drop_memory() {
   view_.reset();
   main_grad_.reset();
   shard_.stand_in.reset();
+  loan_ = Loan();
 }
 
 void Slot::release() {
@@ -108,7 +111,7 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
     return;
   }
   if (main_grad_rules()) {
-    settled_version_ = version_of(main_grad_);
+    settled_version_ = writes_.current_version();
     return;
   }
   if (reduced() && !has_grad()) {
@@ -123,7 +126,7 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
   }
   // An edit of main_grad that a surviving cast does not show is still to be read by open().
   if (!has_grad() || published_as_ != Form::kCopy) {
-    settled_version_ = version_of(main_grad_);
+    settled_version_ = writes_.current_version();
   }
 }
 
@@ -140,7 +143,7 @@ void Slot::mark_zeroed() {
   content_ = Content::kZero;
   scale_ = Scale::kLocal;
   published_as_ = Form::kNothing;
-  settled_version_ = placed() ? version_of(main_grad_) : 0;
+  settled_version_ = writes_.current_version();
 }
 
 void Slot::follow_param(WriteQueue& queue) {
@@ -174,7 +177,7 @@ void Slot::open_main_grad(bool before_any_layer, Shares shares) {
       "and run all backward passes but its last under no_sync().");
   use_ = used_since_zeroing_ ? Use::kUsed : Use::kNone;
   content_ = Content::kSum;
-  opened_version_ = version_of(main_grad_);
+  opened_version_ = writes_.current_version();
 }
 
 void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
@@ -216,7 +219,7 @@ void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
   if (grad.defined() && grad.requires_grad()) {
     graph_ = grad;
   }
-  opened_version_ = version_of(main_grad_);
+  opened_version_ = writes_.current_version();
 }
 
 void Slot::read_grad(WriteQueue& queue) {
@@ -294,6 +297,10 @@ void Slot::absorb_grad(WriteQueue& queue) {
 
 // With `.grad` in place, AccumulateGrad would add into a bucket that may be in flight.
 void Slot::hide_grad() {
+  // For take(), which follows AccumulateGrad.
+  for (size_t line = 0; line < sizeof(c10::TensorImpl); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(view_.unsafeGetTensorImpl()) + line);
+  }
   hidden_grad_ = std::move(param_.mutable_grad());
 }
 
@@ -308,11 +315,11 @@ at::Tensor Slot::unhide_grad(bool keep_as_cast) {
 }
 
 bool Slot::written_since_open() const {
-  return version_of(main_grad_) != opened_version_;
+  return writes_.current_version() != opened_version_;
 }
 
 bool Slot::written_since_settled() const {
-  return version_of(main_grad_) != settled_version_;
+  return writes_.current_version() != settled_version_;
 }
 
 void Slot::write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue) {
@@ -347,7 +354,7 @@ void Slot::take(const at::Tensor& grad, int64_t divisor, WriteQueue& queue) {
 void Slot::take_direct_write() {
   content_ = Content::kSum;
   use_ = Use::kUsed;
-  opened_version_ = version_of(main_grad_);
+  opened_version_ = writes_.current_version();
 }
 
 void Slot::hold_late(const at::Tensor& grad, WriteQueue& queue) {
@@ -435,7 +442,7 @@ void Slot::publish(bool used, at::ScalarType dtype, WriteQueue& queue) {
 void Slot::settle(bool reduced) {
   forget();
   scale_ = reduced && (published() || main_grad_rules()) ? Scale::kReduced : Scale::kLocal;
-  settled_version_ = version_of(main_grad_);
+  settled_version_ = writes_.current_version();
   if (published()) {
     published_version_ = version_of(param_.grad());
     weight_version_ = version_of(param_);

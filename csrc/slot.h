@@ -169,8 +169,10 @@ class Slot {
   bool sharded_ = false;
   Shard shard_;
 
-  // Two tensors over the same memory. Only the user's writes move `main_grad_`'s version.
+  // Two tensors over the same memory. Only the user's writes move `main_grad_`'s version,
+  // `writes_`.
   at::Tensor view_, main_grad_;
+  c10::VariableVersion writes_{/*version=*/0};
   // Theirs at drop_memory(), so that open() still sees a change of the parameter's.
   std::optional<at::TensorGeometry> geometry_;
   Content content_ = Content::kZero;

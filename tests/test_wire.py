@@ -1,4 +1,4 @@
-"""wire_dtype: 16 bits between the ranks, fp32 for every sum."""
+"""What travels between the ranks: by which route, and in 16 bits with fp32 for every sum."""
 
 import pytest
 import torch
@@ -18,6 +18,25 @@ def reduce(rank, grads, setup, shard, **options):
         fused(model.parameters(), shard=True)
     sum((param * grad).sum() for param, grad in zip(params, grads, strict=True)).backward()
     return model
+
+
+@on_ranks(2, 3)
+@sharded_or_not
+def test_buckets_on_both_sides_of_the_size_that_changes_gloos_route(rank, shard):
+    numels = [5, 2**17 - 2**10, 2**17 + 1, 2**18, 2**18 + 1, 2**19, *6 * [700]]
+    params = nn.ParameterList(torch.zeros(numel, device=rank.device) for numel in numels)
+    model = wrap(params, bucket_cap_mb=0.001)
+    optimizer = fused(model.parameters(), shard=shard)
+    for step in range(3):
+        grads = [rank.randn(numel, seed=step * 100 + i) for i, numel in enumerate(numels)]
+        optimizer.zero_grad()
+        torch.autograd.backward(list(params), grads)
+        for param, grad in zip(params, grads, strict=True):
+            mean = torch.stack(rank.gather(grad)).double().mean(0).float()
+            torch.testing.assert_close(owned(param, param.main_grad), owned(param, mean))
+        rank.assert_same_everywhere([] if shard else [param.main_grad for param in params])
+        optimizer.step()
+        rank.assert_same_everywhere(params)
 
 
 @on_ranks(1, 2, 4)
