@@ -122,6 +122,8 @@ BLOCKS = {
 
 @on_ranks(2)
 @pytest.mark.parametrize("style", BLOCKS)
+# TorchScript changes a class's graph once it has run a few times, and with it the rounding.
+@torch.jit.optimized_execution(False)
 def test_blocks_that_python_cannot_see_into(rank, style):
     results = []
     for overlap in (False, True):
