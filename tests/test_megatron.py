@@ -322,8 +322,11 @@ def test_zeroing_between_forward_and_backward_starts_no_gather_in_backward(rank)
 def test_an_abort_keeps_the_gathers_matched(rank, after_forward):
     model = wrap(Stack(), **GATHER, bucket_size=72)
     for step in range(4):
-        model.zero_grad_buffer()
         fails = (step, rank.index) == (1, 1)
+        if fails:
+            with pytest.raises(RuntimeError, match="Begin each step with zero_grad_buffer"):
+                model.abort_step()
+        model.zero_grad_buffer()
         with pytest.warns(match="aborted") if step == 1 else contextlib.nullcontext():
             if after_forward or not fails:
                 loss = loss_of(model(batch(rank, step)))
@@ -333,10 +336,14 @@ def test_an_abort_keeps_the_gathers_matched(rank, after_forward):
                 model.abort_step()
             else:
                 loss.backward()
-                model.finish_grad_sync()
+                if not (model.step_aborted and after_forward):
+                    model.finish_grad_sync()
         assert model.step_aborted == (step == 1)
         if step != 1:
             step_own_shards(rank, model, (step + 1) / 64)
+        elif after_forward:
+            with torch.no_grad():
+                model(batch(rank))
 
 
 @on_ranks(2)

@@ -197,18 +197,13 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
             self._allow_sync(before)
 
     def zero_grad_buffer(self) -> None:
-        if self.step_aborted:
-            # Some ranks may have called finish_grad_sync() and others not.
-            self._gathers.gradients_reduced()
         super().zero_grad_buffer()
         self._gathers.gradients_zeroed()
 
     def abort_step(self) -> None:
-        # The other ranks' forward is waiting for this.
-        self._gathers.start_if_stale()
+        self._gathers.before_abort()
         super().abort_step()
         self._gathers.wait()
-        self._gathers.gradients_reduced()
 
     def start_grad_sync(self, *unused: object) -> None:
         """Reduces what is not reduced yet. On a GPU, only finish_grad_sync() waits for it."""

@@ -47,6 +47,19 @@ class Gathers:
         self._hooks: list[RemovableHandle] = []
         _all[next(_numbers)] = self
 
+    def _aborts(self) -> int:
+        return sum(engine.abort.count for engine in self._arrivals)
+
+    @property
+    def _weights(self) -> _Weights:
+        """After an abort, some ranks call finish_grad_sync() and others do not."""
+        state, aborts = self._noted
+        return state if aborts == self._aborts() else _Weights.IN_DOUBT
+
+    @_weights.setter
+    def _weights(self, state: _Weights) -> None:
+        self._noted = state, self._aborts()
+
     def start(self) -> None:
         """Collective. Whatever reads a weight next waits for its bucket."""
         self.wait()
@@ -83,6 +96,15 @@ class Gathers:
             self.wait()
         elif self._weights is not _Weights.CURRENT:
             self._weights = _Weights.STALE
+
+    def before_abort(self) -> None:
+        """Takes part in the gather that the other ranks' forward is waiting for."""
+        if self._hooks and self._weights in (_Weights.IN_DOUBT, _Weights.GUESSED):
+            raise RuntimeError(
+                "gradbuf: under overlap_param_gather, abort_step() cannot tell which gathers the "
+                "other ranks will start. Begin each step with zero_grad_buffer(), on all ranks."
+            )
+        self.start_if_stale()
 
     def start_if_stale(self) -> None:
         """For all wrappers at once, so that the ranks may run their models in different orders."""
