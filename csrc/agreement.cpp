@@ -4,6 +4,12 @@
 
 namespace gradbuf {
 
+at::Tensor blank_message(int64_t size) {
+  // A round may open in inference mode, and be aborted outside it.
+  const c10::InferenceMode writable_later(false);
+  return at::zeros({size}, at::TensorOptions(at::kInt));
+}
+
 Agreement::Agreement(int world, std::vector<Shape> wrappers)
     : world_(world), wrappers_(std::move(wrappers)) {
   size_t size = world_;
@@ -11,7 +17,7 @@ Agreement::Agreement(int world, std::vector<Shape> wrappers)
     offsets_.push_back(size);
     size += 3 + 3 * world_ + shape.buckets + shape.slots;
   }
-  message_ = at::zeros({static_cast<int64_t>(size)}, at::kInt);
+  message_ = blank_message(static_cast<int64_t>(size));
 }
 
 void Agreement::receive(const at::Tensor& message) {

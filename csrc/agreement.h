@@ -22,6 +22,8 @@ struct Section {
   int32_t* use;      // by slot: a Use
 };
 
+at::Tensor blank_message(int64_t size);
+
 class Agreement {
  public:
   struct Shape {

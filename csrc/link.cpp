@@ -196,6 +196,11 @@ bool Link::done(const Transfer& transfer) const {
   });
 }
 
+bool Link::succeeded(const Transfer& transfer) const {
+  const auto failed = [](const Work& work) { return work->exception() != nullptr; };
+  return done(transfer) && std::none_of(transfer.works.begin(), transfer.works.end(), failed);
+}
+
 void Link::wait_in_slices(c10d::Work& work) {
   const auto start = std::chrono::steady_clock::now();
   while (!work.isCompleted()) {

@@ -84,6 +84,7 @@ class Link {
 
   // Never blocks. False also where only waiting could tell.
   bool done(const Transfer& transfer) const;
+  bool succeeded(const Transfer& transfer) const;
   // On a GPU, makes the current stream wait and not the host. Returns the reduced tensor.
   at::Tensor wait(const Transfer& transfer);
 

@@ -25,7 +25,10 @@ NarrowSum::NarrowSum(at::Tensor bucket, at::ScalarType wire, bool sharded, Link&
     make_wait(*stream_, current_stream(bucket_.device()));
   }
   const c10::OptionalStreamGuard guard(stream_);
-  narrow_ = bucket_.to(wire);
+  {
+    const c10::InferenceMode writable_later(false);
+    narrow_ = bucket_.to(wire);
+  }
   transfer_ = link_.swap_shards(narrow_);
   while (link_.waits_on_stream() && stage_ != Stage::kOver) {
     advance();

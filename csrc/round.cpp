@@ -63,7 +63,7 @@ Round::Round(Kind kind, Roster& roster, Link& link, at::Device device)
     }
     return;
   }
-  const at::Tensor message = at::empty({static_cast<int64_t>(reducers.size()), 2}, at::kInt);
+  const at::Tensor message = blank_message(2 * static_cast<int64_t>(reducers.size()));
   int32_t* value = message.mutable_data_ptr<int32_t>();
   for (const auto& reducer : reducers) {
     *value++ = reducer->pass() == Reducer::Pass::kSync;
@@ -110,7 +110,8 @@ void Round::collect(bool waiting) {
   for (; collected_ < next_; ++collected_) {
     Transfer& transfer = plan_[collected_].bucket().transfer;
     if (transfer.versions) {
-      if (!waiting && !link_.done(transfer)) {
+      // An error is left for close(), which marks the group as broken.
+      if (!waiting && !link_.succeeded(transfer)) {
         return;
       }
       link_.wait(transfer);

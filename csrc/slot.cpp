@@ -48,6 +48,7 @@ Use Slot::use() const {
 
 at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
   const at::Tensor earlier = std::move(view_);
+  loan_ = Loan();
   const int64_t start = bucket.storage_offset() + offset;
   view_ = independent_alias(
       geometry_ ? bucket.as_strided(geometry_->sizes(), geometry_->strides(), start)

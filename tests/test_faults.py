@@ -351,3 +351,19 @@ def test_calls_from_inside_backward_are_refused(rank, call):
     model = wrap(Stack().to(rank.device))
     with pytest.raises(RuntimeError, match=rf"{call}\(\) is not possible inside backward"):
         loss_of(model(in_backward(batch(rank), getattr(model, call)))).backward()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("wire", [torch.float32, torch.bfloat16])
+def test_a_backward_that_raised_in_inference_mode_is_aborted_outside_it(rank, wire):
+    model = wrap(Stack().to(rank.device), wire_dtype=wire)
+    loss = loss_of(model(batch(rank))) if rank.index else failing_loss(rank, model)
+    with aborted():
+        try:
+            with torch.inference_mode():
+                loss.backward()
+        except MemoryError:
+            model.abort_step()
+    assert_no_gradients(model)
+    normal_step(rank)(model, 1)
+    rank.assert_same_everywhere(param.main_grad for param in model.parameters())

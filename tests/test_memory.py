@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.oracle import Stack, batch, loss_of, wrap
 from support.ranks import on_ranks
-from support.stepping import BUILDERS, both_optimizers, sharded_or_not
+from support.stepping import BUILDERS, both_optimizers, fused, sharded_or_not
 from torch import nn
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -100,3 +100,21 @@ def test_bytes_per_parameter(rank, kind, shard):
     assert per_parameter == pytest.approx(6 + 12 / (rank.world if shard else 1), rel=0.05)
     assert per_parameter - released == pytest.approx(4, rel=0.05)
     assert len(optimizer.state) == 12
+
+
+@pytest.mark.heavy
+@on_ranks(2)
+def test_a_parameter_that_is_unfrozen_under_no_sync_leaves_no_copy_behind(rank):
+    module = Wide().to(rank.device).float()
+    module[0].requires_grad_(False)
+    model, tokens = wrap(module, bucket_cap_mb=None), torch.arange(4, device=rank.device)
+    optimizer = fused(model.parameters(), shard=True)
+    model(tokens).backward()
+    optimizer.zero_grad()
+    before = settled_bytes(rank)
+    module[0].requires_grad_(True)
+    with model.no_sync():
+        model(tokens).backward()
+    model(tokens).backward()
+    optimizer.zero_grad()
+    assert settled_bytes(rank) - before == pytest.approx(module[0].weight.nbytes, rel=0.2)

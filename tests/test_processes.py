@@ -20,6 +20,23 @@ def test_a_dead_rank_is_named(tmp_path):
             assert code == 1 and "Missing: rank 1." in output, output
 
 
+def test_a_rank_that_is_found_dead_during_backward_is_named_again_afterwards(tmp_path):
+    script = """
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        for param in model.parameters():
+            param.register_hook(lambda grad: time.sleep(0.05))
+        try:
+            step()
+        except RuntimeError:
+            step()
+    """
+    with ranks_running(script, 2, tmp_path) as ranks:
+        code, output = outcome(ranks[0])
+        assert code == 1 and "because an earlier sync failed" in output, output
+
+
 def test_ctrl_c_ends_a_stalled_sync(tmp_path):
     script = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
