@@ -42,11 +42,11 @@ class TorchDDP(Contender):
 
 
 class ZeroRedundancy(TorchDDP):
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, bucket_mb: int | None) -> None:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         use_all = task.workload.build_using_all is not None
-        super().__init__(task, use_all, bucket_cap_mb=SMALL_BUCKET_MB)
+        super().__init__(task, use_all, bucket_cap_mb=bucket_mb)
         self.optimizer = ZeroRedundancyOptimizer(
             self.params,
             torch.optim.AdamW,
@@ -83,7 +83,7 @@ class FSDP2(Contender):
 
 
 class Fairscale(Contender):
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, bucket_mb: int | None) -> None:
         from fairscale.nn.data_parallel import ShardedDataParallel
         from fairscale.optim.oss import OSS
 
@@ -93,7 +93,7 @@ class Fairscale(Contender):
             self.module,
             self.optimizer,
             auto_refresh_trainable=False,
-            reduce_buffer_size=SMALL_BUCKET_MB * 2**18,
+            **{"reduce_buffer_size": bucket_mb * 2**18} if bucket_mb else {},
         )
 
     def zero(self) -> None:
@@ -105,18 +105,21 @@ class Fairscale(Contender):
 
 
 class DeepSpeed(Contender):
-    def __init__(self, task: Task, stage: int) -> None:
+    def __init__(self, task: Task, bucket_mb: int | None, stage: int) -> None:
         os.environ["DS_ACCELERATOR"] = task.device.type
         import deepspeed
 
         # Its CPU back end would compile shared-memory collectives, which no link can slow down.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         super().__init__(task, task.build_using_all())
+        zero = {"stage": stage, "overlap_comm": task.device.type == "cuda"}
+        if bucket_mb:
+            zero["reduce_bucket_size"] = bucket_mb * 2**18
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": task.microbatches,
             "gradient_clipping": MAX_NORM,
-            "zero_optimization": {"stage": stage, "reduce_bucket_size": SMALL_BUCKET_MB * 2**18},
+            "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
         }
         self.model, *_ = deepspeed.initialize(
@@ -138,31 +141,67 @@ class DeepSpeed(Contender):
         """The last microbatch has."""
 
 
-def unsharded(task: Task, tuned_buckets: bool = False) -> Entrants:
-    ddp = "torch DDP, finding unused" if task.workload.leaves_unused else "torch DDP"
-    bind = functools.partial
-    entrants: Entrants = {
-        f"{ddp}, bucket views": TorchDDP,
-        f"{ddp}, batched copy": bind(TorchDDP, batched_grad_copy=True),
-        "torch DDP, static graph": bind(TorchDDP, static_graph=True),
-        "Megatron Core": bind(Megatron, overlap=False),
-        "Megatron Core, overlap": bind(Megatron, overlap=True),
+class PerTensorAdd(Contender):
+    """Megatron's way without overlap, for a machine that lacks it."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        numels = [param.numel() for param in self.params]
+        self._buffer = torch.zeros(sum(numels), device=task.device)
+        parts = zip(self.params, self._buffer.split(numels), strict=True)
+        self._views = views = {param: part.view_as(param) for param, part in parts}
+
+        def accumulate(param: torch.Tensor) -> None:
+            views[param].add_(param.grad)
+            param.grad = None
+
+        for param in self.params:
+            param.register_post_accumulate_grad_hook(accumulate)
+
+    def zero(self) -> None:
+        self._buffer.zero_()
+
+    def finish(self) -> None:
+        if dist.get_world_size() > 1:
+            dist.all_reduce(self._buffer.div_(dist.get_world_size()))
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        return list(self._views.values())
+
+
+def _ddp(task: Task) -> str:
+    return "torch DDP, finding unused" if task.workload.leaves_unused else "torch DDP"
+
+
+def unsharded(task: Task) -> Entrants:
+    """With their default bucket sizes."""
+    return {
+        f"{_ddp(task)}, bucket views": TorchDDP,
+        f"{_ddp(task)}, batched copy": functools.partial(TorchDDP, batched_grad_copy=True),
+        "torch DDP, static graph": functools.partial(TorchDDP, static_graph=True),
+        "Megatron Core": functools.partial(Megatron, overlap=False),
+        "Megatron Core, overlap": functools.partial(Megatron, overlap=True),
     }
-    if tuned_buckets:
-        small = bind(TorchDDP, bucket_cap_mb=SMALL_BUCKET_MB)
-        entrants[f"{ddp}, {SMALL_BUCKET_MB} MiB buckets"] = small
-        if task.workload.build_using_all:
-            entrants["torch DDP, running idle experts"] = bind(small, use_all=True)
-        entrants["Megatron Core, overlap"] = bind(
-            Megatron, overlap=True, bucket_numel=SMALL_BUCKET_MB * 2**18
-        )
-    return entrants
 
 
-SHARDED: Entrants = {
-    "FSDP2": FSDP2,
-    "ZeroRedundancyOptimizer": ZeroRedundancy,
-    "DeepSpeed ZeRO 1": functools.partial(DeepSpeed, stage=1),
-    "DeepSpeed ZeRO 2": functools.partial(DeepSpeed, stage=2),
-    "fairscale": Fairscale,
-}
+def with_small_buckets(task: Task) -> Entrants:
+    ddp = functools.partial(TorchDDP, bucket_cap_mb=SMALL_BUCKET_MB)
+    megatron = functools.partial(Megatron, overlap=True, bucket_numel=SMALL_BUCKET_MB * 2**18)
+    entrants: Entrants = {_ddp(task): ddp, "Megatron Core, overlap": megatron}
+    if task.workload.build_using_all:
+        entrants["torch DDP, running idle experts"] = functools.partial(ddp, use_all=True)
+    return {f"{name}, {SMALL_BUCKET_MB} MiB buckets": build for name, build in entrants.items()}
+
+
+def sharded(bucket_mb: int | None) -> Entrants:
+    entrants = {
+        "ZeroRedundancyOptimizer": ZeroRedundancy,
+        "DeepSpeed ZeRO 1": functools.partial(DeepSpeed, stage=1),
+        "DeepSpeed ZeRO 2": functools.partial(DeepSpeed, stage=2),
+        "fairscale": Fairscale,
+    }
+    suffix = f", {bucket_mb} MiB buckets" if bucket_mb else ""
+    return {
+        name + suffix: functools.partial(build, bucket_mb=bucket_mb)
+        for name, build in entrants.items()
+    }

@@ -11,6 +11,11 @@ from results import Table
 _COLOURS = {"backward": "#999999", "collective": "#0072b2", "exposed": "#d55e00"}
 
 
+def _variant(table: Table, name: str) -> str:
+    variant = name.removeprefix("gradbuf").strip(", ")
+    return "" if variant in table.title else f", {variant}"
+
+
 def _ratios(tables: Sequence[Table], heading: str) -> Figure | None:
     bars = [(t, row) for t in tables for row in t.rows if row.ratio and row.target]
     if not bars:
@@ -23,10 +28,7 @@ def _ratios(tables: Sequence[Table], heading: str) -> Figure | None:
         axes.barh(place, median, xerr=[[median - low], [high - median]], color=colour)
         axes.plot(2 * [row.target], [place - 0.5, place + 0.5], color="black", linestyle=":")
         axes.annotate(f" {median:.2f}", (0, place), va="center", color="white", fontsize=8)
-    labels = [
-        table.title + row.name.removeprefix("gradbuf").removeprefix(", sharded")
-        for table, row in bars
-    ]
+    labels = [table.title + _variant(table, row.name) for table, row in bars]
     axes.set_yticks(range(len(bars)), labels, fontsize=8)
     axes.set_ylim(len(bars) - 0.5, -0.5)
     axes.set_xlabel("time as a ratio to the baseline, with quartiles; dotted: the target")
@@ -52,7 +54,11 @@ def _timeline(table: Table) -> Figure:
 
 
 def draw(tables: Sequence[Table], out: Path) -> None:
-    apart = {"steps": "Whole steps", "slow-link": "Whole steps at 1 Gbit/s"}
+    apart = {
+        "steps": "Whole steps",
+        "slow-link": "Whole steps at 1 Gbit/s",
+        "narrow-wire": "A bf16 wire against an fp32 wire, at 1 Gbit/s",
+    }
     figures = {"ratios": _ratios([t for t in tables if t.case not in apart], "The gradient path")}
     for case, heading in apart.items():
         figures[case] = _ratios([table for table in tables if table.case == case], heading)

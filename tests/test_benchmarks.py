@@ -51,7 +51,9 @@ def test_the_cases_run_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = bench(tmp_path, *cases.split(), "memory", launcher=torchrun)
-    tables = {table["case"]: table for table in tables_of(done, tmp_path)}
+    tables = {}
+    for table in tables_of(done, tmp_path):
+        tables.setdefault(table["case"], table)
     assert list(tables) == [*cases.split(), "memory"]
     assert not any(outcomes(tables["accumulate"]).values())
     assert outcomes(tables["skipped"])["torch DDP, static graph"] == "the graph changes"
@@ -96,5 +98,9 @@ def test_wrong_gradients_are_never_timed(rank, updates):
         with admission.assemble(task, entrants | {"gradbuf": contenders.Gradbuf}) as field:
             assert list(field.admitted) == ["right", "gradbuf"]
             assert set(field.skipped.values()) == {"its gradients are wrong"}
+    with admission.assemble(
+        contenders.Task(task.workload, cpu), {"a": peers.PerTensorAdd}
+    ) as field:
+        assert not field.skipped
     with pytest.raises(SystemExit, match="gradbuf gives wrong gradients"):
         admission.assemble(task, {"gradbuf": SlightlyOff}).__enter__()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import math
 import statistics
 from collections.abc import Callable, Iterator
@@ -58,6 +59,8 @@ def accumulate(setting: Setting) -> Iterator[Table]:
     }
     # torch's DDP sums in bf16.
     entrants |= {name: peer for name, peer in peers.unsharded(task).items() if "Megatron" in name}
+    if importlib.util.find_spec("megatron") is None:
+        entrants["zero, add each tensor and scale"] = peers.PerTensorAdd
     title = f"{sum(map(math.prod, shapes)) / 1e6:.0f}M bf16 gradients into fp32"
 
     def turn(clock: Callable[..., float], contender: Contender, number: int) -> float:
@@ -84,36 +87,46 @@ def sleeping_layers(setting: Setting, skipped_layers: int) -> Task:
     return Task(workload, setting.device)
 
 
-def _exposed(setting: Setting, case: str, title: str, skipped_layers: int, target: float) -> Table:
+def _exposed(
+    setting: Setting, case: str, title: str, skipped_layers: int, target: float
+) -> Iterator[Table]:
     task = sleeping_layers(setting, skipped_layers)
-    whole: dict[int, list[float]] = {}
+    whole: dict[str, list[float]] = {}
 
-    def turn(contender: Contender, number: int) -> float:
+    def turn(name: str, contender: Contender, number: int) -> float:
         contender.zero()
         loss = contender.model(task.workload.batch(number))
         start = setting.start_together()
         contender.backward(loss)
         contender.finish()
         end = setting.now_ms()
-        whole.setdefault(id(contender), []).append(end - start)
+        whole.setdefault(name, []).append(end - start)
         return end - contender.module.last_gradient_at_ms
 
-    with assemble(task, {"gradbuf": Gradbuf} | peers.unsharded(task)) as field:
-        turns = {name: functools.partial(turn, one) for name, one in field.admitted.items()}
+    defaults, tuned = peers.unsharded(task), peers.with_small_buckets(task)
+    with assemble(task, {"gradbuf": Gradbuf} | defaults | tuned) as field:
+        turns = {name: functools.partial(turn, name, one) for name, one in field.admitted.items()}
+        times = setting.take_turns(turns, 21)
+    for others, suffix, targets in (
+        (defaults, "", {"gradbuf": target}),
+        (tuned, ", against peers with a bucket for each", {}),
+    ):
         table = compare(
-            case, title, setting.take_turns(turns, 21), field.skipped, {"gradbuf": target}
+            case,
+            title + suffix,
+            {name: times[name] for name in ("gradbuf", *others) if name in times},
+            {name: reason for name, reason in field.skipped.items() if name in others},
+            targets,
         )
         for row in table.rows:
             if row.ms:
-                samples = whole[id(field.admitted[row.name])]
-                row.figures["whole backward, ms"] = statistics.median(samples)
-    return table
+                row.figures["whole backward, ms"] = statistics.median(whole[row.name])
+        yield table
 
 
 def exposed(setting: Setting) -> Iterator[Table]:
-    yield _exposed(setting, "exposed", "time left after the last of 24 sleeping layers", 0, 0.6)
+    return _exposed(setting, "exposed", "time left after 24 sleeping layers", 0, 0.6)
 
 
 def exposed_with_skips(setting: Setting) -> Iterator[Table]:
-    title = "time left after 24 sleeping layers, of which each rank skips two"
-    yield _exposed(setting, "skipped", title, 2, 0.5)
+    return _exposed(setting, "skipped", "time left after 22 of 24 sleeping layers", 2, 0.5)

@@ -10,15 +10,15 @@ import peers
 import torch
 from admission import assemble
 from contenders import Contender, Gradbuf, GradbufAdamW, Task
-from results import Table, compare, fastest_peers, is_ours, ratios
+from results import Row, Spread, Table, compare, fastest_peers, is_ours, ratios
 from timing import Setting
 from workloads import Workload
 
 PLAIN, DROP_IN, SHARDED = "gradbuf", "gradbuf, torch's AdamW", "gradbuf, sharded"
 NARROW = ", bf16 wire"
 # Rounds by (slow link, microbatches): of all, and then of gradbuf and the two fastest peers.
-_HEATS = {(False, 1): 9, (False, 8): 4, (True, 1): 3, (True, 8): 3}
-_FINALS = {(False, 1): 42, (False, 8): 17, (True, 1): 6, (True, 8): 6}
+_HEATS = {(False, 1): 7, (False, 8): 3, (True, 1): 2, (True, 8): 2}
+_FINALS = {(False, 1): 44, (False, 8): 18, (True, 1): 7, (True, 8): 7}
 
 
 def _workloads(setting: Setting) -> dict[str, Workload]:
@@ -30,25 +30,27 @@ def _workloads(setting: Setting) -> dict[str, Workload]:
     return {kind: models.transformer(setting.device, kind, width, length) for kind in models.KINDS}
 
 
-def _groups(task: Task, narrow_wire: bool) -> dict[str, peers.Entrants]:
-    bind = functools.partial
-    others = peers.unsharded(task, tuned_buckets=True) | {"FSDP2": peers.FSDP2}
+def _groups(task: Task) -> dict[str, peers.Entrants]:
+    fsdp: peers.Entrants = {"FSDP2": peers.FSDP2}
+    others = peers.unsharded(task) | peers.with_small_buckets(task) | fsdp
+    sharding = peers.sharded(None) | peers.sharded(peers.SMALL_BUCKET_MB) | fsdp
     if not task.updates:
         return {"without an optimizer": {PLAIN: Gradbuf} | others}
-    plain: peers.Entrants = {PLAIN: GradbufAdamW, DROP_IN: Gradbuf}
-    sharded: peers.Entrants = {SHARDED: bind(GradbufAdamW, shard=True)}
-    if narrow_wire:
-        plain[PLAIN + NARROW] = bind(plain[PLAIN], wire_dtype=torch.bfloat16)
-        sharded[SHARDED + NARROW] = bind(sharded[SHARDED], wire_dtype=torch.bfloat16)
-    return {"plain": plain | others, "sharded": sharded | peers.SHARDED}
+    return {
+        "plain": {PLAIN: GradbufAdamW, DROP_IN: Gradbuf} | others,
+        "sharded": {SHARDED: functools.partial(GradbufAdamW, shard=True)} | sharding,
+    }
 
 
 def _tables(setting: Setting, case: str, title: str, task: Task, slow: bool) -> Iterator[Table]:
     def turn(contender: Contender, number: int) -> float:
         return setting.wall_ms(functools.partial(contender.step, task.batches(number)))
 
-    groups = _groups(task, narrow_wire=slow)
+    groups = _groups(task)
     entrants = {name: build for group in groups.values() for name, build in group.items()}
+    narrowed = [name for name in (PLAIN, SHARDED) if slow and name in entrants]
+    for name in narrowed:
+        entrants[name + NARROW] = functools.partial(entrants[name], wire_dtype=torch.bfloat16)
     with assemble(task, entrants) as field:
         turns = {name: functools.partial(turn, one) for name, one in field.admitted.items()}
         times = setting.take_turns(turns, _HEATS[slow, task.microbatches])
@@ -58,19 +60,20 @@ def _tables(setting: Setting, case: str, title: str, task: Task, slow: bool) -> 
         turns = {name: turn for name, turn in turns.items() if name in finalists}
         for name, more in setting.take_turns(turns, _FINALS[slow, task.microbatches]).items():
             times[name] += more
+
+    title += f", {task.microbatches} microbatch{'es' * (task.microbatches > 1)}"
     for label, group in groups.items():
-        table = compare(
+        yield compare(
             case,
-            f"{title}, {task.microbatches} microbatch(es), {label}",
+            f"{title}, {label}",
             {name: times[name] for name in group if name in times},
             {name: reason for name, reason in field.skipped.items() if name in group},
             dict.fromkeys((PLAIN, DROP_IN, SHARDED), 1.0),
         )
-        for row in table.rows:
-            if row.name.endswith(NARROW):
-                wide = times[row.name.removesuffix(NARROW)]
-                row.figures["to the fp32 wire"] = ratios(times[row.name], wide).median
-        yield table
+    if narrowed:
+        pairs = {name: (times[name + NARROW], times[name]) for name in narrowed}
+        rows = [Row(n, True, Spread.of(pair[0]), ratios(*pair), 0.65) for n, pair in pairs.items()]
+        yield Table("narrow-wire", title + NARROW, rows, "the same with an fp32 wire")
 
 
 def _all_tables(setting: Setting, case: str, slow: bool) -> Iterator[Table]:
