@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "relay.h"
+
 // torch 2.13 renamed these.
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
 #define GRADBUF_COLLECTIVE(old_name, new_name) old_name
@@ -34,8 +36,17 @@ bool has_better_route(const Group& group, const at::Tensor& tensor) {
 
 } // namespace
 
+Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received) {
+  std::vector<int64_t> equal_splits;
+  return group.GRADBUF_COLLECTIVE(alltoall_base, all_to_all_single)(
+      received, sent, equal_splits, equal_splits);
+}
+
 Link::Link(
-    Group buckets, Group agreements, at::Device agreement_device, std::unique_ptr<StallHost> stall)
+    Group buckets,
+    std::vector<Group> agreements,
+    at::Device agreement_device,
+    std::unique_ptr<StallHost> stall)
     : buckets_(std::move(buckets)),
       agreements_(std::move(agreements)),
       agreement_device_(agreement_device),
@@ -55,7 +66,10 @@ Transfer Link::maximum(const at::Tensor& message) {
   if (world_ == 1) {
     return {message};
   }
-  return start(agreements_, message.to(agreement_device_), c10d::ReduceOp::MAX);
+  if (agreements_.size() > 1) {
+    return track(agreements_[0], message, {Relay::start(agreements_, message)});
+  }
+  return start(agreements_[0], message.to(agreement_device_), c10d::ReduceOp::MAX);
 }
 
 Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
@@ -71,8 +85,7 @@ Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceO
 }
 
 Transfer Link::exchange(const Group& group, const at::Tensor& sent, Versions versions) {
-  Transfer transfer = swap(group, sent, versions.received);
-  transfer.tensor = versions.result;
+  Transfer transfer = track(group, versions.result, {all_to_all(*group, sent, versions.received)});
   transfer.versions = std::make_shared<Versions>(std::move(versions));
   return transfer;
 }
@@ -160,15 +173,8 @@ Transfer Link::gather_shards(const at::Tensor& flat) {
 }
 
 Transfer Link::swap_shards(const at::Tensor& flat) {
-  return swap(buckets_, flat, at::empty_like(flat));
-}
-
-Transfer Link::swap(const Group& group, at::Tensor sent, at::Tensor received) {
-  std::vector<int64_t> equal_splits;
-  return track(
-      group, received,
-      {group->GRADBUF_COLLECTIVE(alltoall_base, all_to_all_single)(
-          received, sent, equal_splits, equal_splits)});
+  const at::Tensor received = at::empty_like(flat);
+  return track(buckets_, received, {all_to_all(*buckets_, flat, received)});
 }
 
 std::optional<c10::Stream> Link::side_stream(at::Device device) {
@@ -240,12 +246,13 @@ void Link::close() {
   if (!unfinished_.empty()) {
     static auto* const abandoned = new std::vector<c10::intrusive_ptr<torch::CustomClassHolder>>;
     abandoned->insert(abandoned->end(), unfinished_.begin(), unfinished_.end());
-    abandoned->insert(abandoned->end(), {buckets_, agreements_});
+    abandoned->insert(abandoned->end(), agreements_.begin(), agreements_.end());
+    abandoned->push_back(buckets_);
   }
   unfinished_.clear();
   spare_scratch_.clear();
   buckets_.reset();
-  agreements_.reset();
+  agreements_.clear();
   stall_.reset();
 }
 

@@ -1,4 +1,4 @@
-// The two communicators of a process group: one for buckets, one for agreements.
+// The communicators of a process group: one for buckets, and others for agreements.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -10,6 +10,9 @@ namespace gradbuf {
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 using Work = c10::intrusive_ptr<c10d::Work>;
+
+// In equal parts.
+Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received);
 
 // Note [Gloo's own routes]
 // Gloo's all-reduce is a ring of 2(n - 1) hops however small the tensor, its reduce-scatter is an
@@ -36,7 +39,12 @@ class Link {
  public:
   // A single rank with no process group.
   Link() = default;
-  Link(Group buckets, Group agreements, at::Device agreement_device, std::unique_ptr<StallHost>);
+  // `agreements`: one group of all ranks, or the stages of a Relay.
+  Link(
+      Group buckets,
+      std::vector<Group> agreements,
+      at::Device agreement_device,
+      std::unique_ptr<StallHost>);
 
   int rank() const {
     return rank_;
@@ -95,14 +103,14 @@ class Link {
 
  private:
   Transfer start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
-  Transfer swap(const Group& group, at::Tensor sent, at::Tensor received);
   Transfer exchange(const Group& group, const at::Tensor& sent, Versions versions);
   at::Tensor scratch(size_t bytes);
   void reduce(Versions& versions);
   Transfer track(const Group& group, at::Tensor tensor, std::vector<Work> works);
   void wait_in_slices(c10d::Work& work);
 
-  Group buckets_, agreements_;
+  Group buckets_;
+  std::vector<Group> agreements_;
   at::Device agreement_device_ = at::kCPU;
   std::unique_ptr<StallHost> stall_;
   std::vector<Work> unfinished_;

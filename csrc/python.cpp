@@ -119,7 +119,7 @@ void bind_sequencer(py::module_& module) {
   py::class_<Sequencer, std::shared_ptr<Sequencer>>(module, "Sequencer")
       .def(py::init([](at::Device device) { return std::make_shared<Sequencer>(Link(), device); }))
       .def(
-          py::init([](at::Device device, Group buckets, Group agreements,
+          py::init([](at::Device device, Group buckets, std::vector<Group> agreements,
                       at::Device agreement_device, py::object monitor) {
             auto stall = std::make_unique<PythonStallHost>(std::move(monitor));
             return std::make_shared<Sequencer>(

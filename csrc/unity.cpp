@@ -10,6 +10,7 @@
 #include "reducer_idle.cpp"
 #include "reducer_pass.cpp"
 #include "reducer_round.cpp"
+#include "relay.cpp"
 #include "round.cpp"
 #include "sequencer.cpp"
 #include "sequencer_together.cpp"

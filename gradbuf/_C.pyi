@@ -101,7 +101,7 @@ class Sequencer:
         self,
         device: torch.device,
         buckets: ProcessGroup,
-        agreements: ProcessGroup,
+        agreements: Sequence[ProcessGroup],
         agreement_device: torch.device,
         monitor: StallMonitor,
         /,

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from gradbuf import _C
+from gradbuf import _C, _stages
 from gradbuf._meeting import Meeting
 from gradbuf._stall import StallMonitor
 
@@ -71,10 +71,10 @@ def _as_group(store: dist.Store, backend: Any, kind: Any, *device_types: str) ->
 
 
 def _new_gloo(
-    parent: dist.ProcessGroup, store: dist.Store, connect_seconds: float
+    parent: dist.ProcessGroup, members: range, store: dist.Store, connect_seconds: float
 ) -> dist.ProcessGroup:
     backend = dist.ProcessGroupGloo(
-        store, parent.rank(), parent.size(), timedelta(seconds=connect_seconds)
+        store, members.index(parent.rank()), len(members), timedelta(seconds=connect_seconds)
     )
     group = _as_group(store, backend, dist.ProcessGroup.BackendType.GLOO, "cpu", "cuda")
     group.set_timeout(timedelta(seconds=_timeout(parent)))
@@ -108,23 +108,26 @@ def _new_like(
     store = dist.PrefixStore(name, meeting.store)
     backend = _backend_names(parent)[device.type]
     if backend == "gloo":
-        return _new_gloo(parent, store, _timeout(parent))
+        return _new_gloo(parent, range(parent.size()), store, _timeout(parent))
     return _new_nccl(parent, store, device, name) if backend == "nccl" else None
 
 
 def _connect_agreements(
     parent: dist.ProcessGroup, device: torch.device, meeting: Meeting
-) -> tuple[dist.ProcessGroup, torch.device]:
+) -> tuple[list[dist.ProcessGroup], torch.device]:
     """Agreements go between hosts, since reading one from a GPU makes the host wait for it."""
-    group, problem = None, None
+    groups, problem = [], None
+    stages = _stages.partners(parent.rank(), parent.size())
     try:
-        seconds = min(_timeout(parent) / 2, _GLOO_CONNECT_SECONDS)
-        group = _new_gloo(parent, dist.PrefixStore("agreements", meeting.store), seconds)
+        seconds = min(_timeout(parent) / 2, _GLOO_CONNECT_SECONDS) / len(stages)
+        for members in stages:
+            store = dist.PrefixStore(f"agreements of {members}", meeting.store)
+            groups.append(_new_gloo(parent, members, store, seconds))
     except Exception as error:
         problem = f"rank {dist.get_rank()}: {error}"
     problem = meeting.first_problem(problem)
-    if group is not None and problem is None:
-        return group, _CPU
+    if problem is None:
+        return groups, _CPU
     fallback = _new_like(parent, device, meeting, "agreements-on-device")
     if fallback is None:
         raise RuntimeError(f"gradbuf: Gloo cannot connect ({problem}). Set GLOO_SOCKET_IFNAME.")
@@ -134,7 +137,7 @@ def _connect_agreements(
         RuntimeWarning,
         stacklevel=2,
     )
-    return fallback, device
+    return [fallback], device
 
 
 class Channel:
@@ -156,7 +159,7 @@ class Channel:
         # backward must not share their communicator.
         own = _new_like(group, device, meeting, "buckets")
         self.buckets = own or group
-        self._owned = [agreements] if own is None else [agreements, own]
+        self._owned = agreements if own is None else [*agreements, own]
         monitor = StallMonitor(
             dist.PrefixStore("waiting", meeting.store),
             self.rank,

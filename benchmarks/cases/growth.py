@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -16,10 +16,9 @@ from timing import Setting, less
 from torch import nn
 
 import gradbuf
+from gradbuf import _stages
 
 MODELLED_RANKS = 1024
-
-Prepare = Callable[[dist.ProcessGroup], Callable[[], object]]
 
 
 def _costs(setting: Setting, tensors: int) -> Row:
@@ -65,36 +64,29 @@ def with_tensors(setting: Setting) -> Iterator[Table]:
     yield Table("growth", "costs for each tensor, which are constant if growth is linear", rows)
 
 
-def _mean_ms(setting: Setting, ranks: int, prepare: Prepare) -> list[float]:
-    """Times a collective among the first `ranks`. Each call lines them up for the next."""
+def _agreement_ms(setting: Setting, ranks: int) -> list[float]:
+    """With nothing to reduce, finish_grad_sync() is one. Each lines the ranks up for the next."""
     group = dist.new_group(list(range(ranks)))
     times = [0.0] * (setting.repeats or 101)
     if dist.get_rank() < ranks:
-        collective = prepare(group)
+        module = nn.ParameterList(torch.zeros(8, device=setting.device) for _ in range(148))
+        model = gradbuf.DistributedDataParallel(module, process_group=group)
         for index in range(-5, len(times)):
             start = setting.now_ms()
-            collective()
+            model.finish_grad_sync()
             times[max(index, 0)] = setting.now_ms() - start
     return [total / ranks for total in setting.over_ranks(times, dist.ReduceOp.SUM)]
 
 
 def agreement(setting: Setting) -> Iterator[Table]:
-    def agree(group: dist.ProcessGroup) -> Callable[[], object]:
-        module = nn.ParameterList(torch.zeros(8, device=setting.device) for _ in range(148))
-        # With nothing to reduce, this is one agreement.
-        return gradbuf.DistributedDataParallel(module, process_group=group).finish_grad_sync
-
-    def ring(_: dist.ProcessGroup) -> Callable[[], object]:
-        return functools.partial(dist.all_reduce, torch.zeros(8), group=pair)
-
     world = dist.get_world_size()
     sizes = sorted({2**power for power in range(1, world.bit_length())} | {world})
-    rows = [Row(f"{n} ranks", True, Spread.of(_mean_ms(setting, n, agree))) for n in sizes]
+    times = {ranks: Spread.of(_agreement_ms(setting, ranks)) for ranks in sizes}
+    rows = [Row(f"{ranks} ranks", True, ms) for ranks, ms in times.items()]
+    stages = [len(members) for members in _stages.partners(0, MODELLED_RANKS)]
     table = Table("agreement", "one agreement on 148 tensors", rows)
-    if world > 1:
-        pair = dist.new_group([0, 1], backend="gloo")
-        hop_ms = Spread.of(_mean_ms(setting, 2, ring)).low / 2
-        figures = {"modelled ms": round(2 * (MODELLED_RANKS - 1) * hop_ms)}
+    if all(size in times for size in stages):
+        figures = {"modelled ms": sum(times[size].median for size in stages)}
         rows.append(Row(f"{MODELLED_RANKS:,} ranks: a model", True, figures=figures))
-        table.note = f"The model is Gloo's ring: 2(n - 1) hops, of {hop_ms:.3f} ms as on 2 ranks."
+        table.note = f"The model adds up the times of its stages, which have {stages} ranks."
     yield table
