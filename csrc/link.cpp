@@ -36,6 +36,17 @@ bool has_better_route(const Group& group, const at::Tensor& tensor) {
 
 } // namespace
 
+bool worth_sending_to_all(const at::Tensor& tensor, int ranks) {
+  return tensor.nbytes() * (ranks - 1) <= kMaxDirectBytes;
+}
+
+Work all_reduce(c10d::ProcessGroup& group, at::Tensor tensor, c10d::ReduceOp::RedOpType op) {
+  std::vector<at::Tensor> tensors{std::move(tensor)};
+  c10d::AllreduceOptions options;
+  options.reduceOp = op;
+  return group.allreduce(tensors, options);
+}
+
 Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received) {
   std::vector<int64_t> equal_splits;
   return group.GRADBUF_COLLECTIVE(alltoall_base, all_to_all_single)(
@@ -73,15 +84,12 @@ Transfer Link::maximum(const at::Tensor& message) {
 }
 
 Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
-  if (has_better_route(group, tensor) && tensor.nbytes() * (world_ - 1) <= kMaxDirectBytes) {
+  if (has_better_route(group, tensor) && worth_sending_to_all(tensor, world_)) {
     const at::Tensor memory = scratch(2 * world_ * tensor.nbytes());
     const at::Tensor halves = memory.view(tensor.scalar_type()).view({2, world_, -1});
     return exchange(group, halves[0].copy_(tensor.view({-1})), {tensor, halves[1], op, memory});
   }
-  std::vector<at::Tensor> tensors{tensor};
-  c10d::AllreduceOptions options;
-  options.reduceOp = op;
-  return track(group, tensor, {group->allreduce(tensors, options)});
+  return track(group, tensor, {all_reduce(*group, tensor, op)});
 }
 
 Transfer Link::exchange(const Group& group, const at::Tensor& sent, Versions versions) {
@@ -243,6 +251,11 @@ at::Tensor Link::wait(const Transfer& transfer) {
 }
 
 void Link::close() {
+  for (const Work& work : unfinished_) {
+    if (auto* const relay = dynamic_cast<Relay*>(work.get())) {
+      relay->abort();
+    }
+  }
   if (!unfinished_.empty()) {
     static auto* const abandoned = new std::vector<c10::intrusive_ptr<torch::CustomClassHolder>>;
     abandoned->insert(abandoned->end(), unfinished_.begin(), unfinished_.end());

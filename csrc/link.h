@@ -11,6 +11,7 @@ using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
+Work all_reduce(c10d::ProcessGroup& group, at::Tensor tensor, c10d::ReduceOp::RedOpType op);
 // In equal parts.
 Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received);
 
@@ -18,6 +19,8 @@ Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received)
 // Gloo's all-reduce is a ring of 2(n - 1) hops however small the tensor, its reduce-scatter is an
 // all-reduce of a copy, and its all-gather copies everything twice. For CPU tensors, an all-to-all
 // and a local reduction take the place of the first two, and broadcasts that of the third.
+
+bool worth_sending_to_all(const at::Tensor& tensor, int ranks);
 
 // Every rank's version of `result`, one after another, which are still to be reduced into it.
 struct Versions {

@@ -1,29 +1,43 @@
-// An element-wise maximum over many ranks, as one all-to-all in each of several small Gloo groups.
+// An element-wise maximum over many ranks, as one collective in each of several small Gloo groups.
 #pragma once
+
+#include <atomic>
 
 #include "link.h"
 
 namespace gradbuf {
 
 // Each stage is started by the thread that completed the one before. Were that left to whoever
-// waits, a rank that is waiting in another process group would hold this one up.
+// waits, a rank that is waiting in another process group would hold this one up. A failure is
+// relayed too, since most ranks have no connection to the one that died.
 class Relay final : public c10d::Work {
  public:
   // `message` is int32 on the CPU, and becomes the result. The groups must outlive the work.
   static c10::intrusive_ptr<Relay> start(const std::vector<Group>& groups, at::Tensor message);
 
+  bool wait(std::chrono::milliseconds timeout) override;
+  // No further stage starts.
+  void abort() override {
+    abandoned_ = true;
+  }
+
  private:
   struct Stage {
     // Not an owner: a group that lost its last reference on its own thread would join that thread.
     c10d::ProcessGroup* group;
+    // A row is the message, and then whether a stage has failed.
     at::Tensor sent, received;
+    // It holds Python objects of the thread that started it; see Note [Abandoned collectives].
+    gradbuf::Work work;
   };
 
   void send(size_t stage);
-  void arrived(size_t stage);
+  void ended(size_t stage, std::exception_ptr error);
 
   at::Tensor message_;
   std::vector<Stage> stages_;
+  std::exception_ptr error_;
+  std::atomic<bool> abandoned_{false};
 };
 
 } // namespace gradbuf

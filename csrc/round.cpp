@@ -128,7 +128,7 @@ void Round::send_next(Bucket::State when) {
 
 void Round::advance(const Bucket* touched) {
   if (opening_) {
-    if (!link_.done(*opening_)) {
+    if (!link_.succeeded(*opening_)) {
       return;
     }
     read_opening(/*in_backward=*/true);

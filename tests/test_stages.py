@@ -75,7 +75,7 @@ def test_a_rank_that_waits_in_another_group_still_relays(rank):
 
 
 @pytest.mark.host
-def test_a_dead_rank_ends_the_run_on_ranks_that_never_talk_to_it(tmp_path):
+def test_a_death_is_reported_to_ranks_that_never_talk_to_the_dead(tmp_path):
     script = """
         gradbuf._stages.MOST_PARTNERS = 2
         group = dist.new_group()
@@ -84,8 +84,13 @@ def test_a_dead_rank_ends_the_run_on_ranks_that_never_talk_to_it(tmp_path):
         dist.barrier()
         if rank == 3:
             os.kill(os.getpid(), signal.SIGKILL)
-        step()
+        try:
+            model.finish_grad_sync()
+        except RuntimeError as error:
+            print("caught", "Missing: rank 3." in str(error), flush=True)
+        sys.stdin.read()
     """
     with ranks_running(script, 4, tmp_path) as ranks:
-        for code, output in map(outcome, ranks[:3]):
-            assert code == 1 and "Missing: rank 3." in output, output
+        for survivor in ranks[:3]:
+            assert next(line for line in survivor.stdout if "caught" in line) == "caught True\n"
+        assert [outcome(survivor)[0] for survivor in ranks[:3]] == [0, 0, 0]
