@@ -133,6 +133,7 @@ void Round::advance(const Bucket* touched) {
     }
     read_opening(/*in_backward=*/true);
   }
+  collect(/*waiting=*/false);
   if (touched && touched->full() && touched->position < plan_.size() &&
       &plan_[touched->position].bucket() == touched) {
     furthest_full_ = std::max(furthest_full_, touched->position);
