@@ -18,7 +18,7 @@ class BuildForInstalledTorch(build_ext):
             return
         build = runpy.run_path(str(Path(__file__).resolve().parent / "gradbuf" / "_build.py"))
         folder = Path(self.build_lib, "gradbuf", build["PREBUILT_FOLDER"], build["build_key"]())
-        build["compile_into"](folder.resolve())
+        build["extension"]().compile_into(folder.resolve())
 
     def get_outputs(self) -> list[str]:
         return []

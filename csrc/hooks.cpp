@@ -1,11 +1,14 @@
 #include "hooks.h"
 
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <typeinfo>
+#include <unordered_map>
 
 #include "pre_hook.h"
 #include "sequencer.h"
@@ -22,6 +25,12 @@ bool running_graph_runs(Node* node) {
   const auto& plan = *torch::autograd::get_current_graph_task_exec_info();
   const auto found = plan.find(node);
   return plan.empty() || (found != plan.end() && found->second.needed_);
+}
+
+bool is_custom(const Node* node) {
+  // Node::name() would take the GIL.
+  const char* type = typeid(*node).name();
+  return std::strstr(type, "PyNode") != nullptr || std::strstr(type, "CppNode") != nullptr;
 }
 
 // It lives on the parameter, so it outlasts the node, and it runs before the node's own hooks. That
@@ -156,14 +165,53 @@ bool running_graph_accumulates_all() {
 }
 
 bool running_graph_may_nest() {
-  // Node::name() would take the GIL.
-  const auto custom = [](const Node* node) {
-    const char* type = typeid(*node).name();
-    return std::strstr(type, "PyNode") != nullptr || std::strstr(type, "CppNode") != nullptr;
-  };
   const auto& nodes = *torch::autograd::get_current_graph_task_nodes_in_graph();
   const NodePtr current = torch::autograd::get_current_node();
-  return (current && custom(current.get())) || std::any_of(nodes.begin(), nodes.end(), custom);
+  return (current && is_custom(current.get())) ||
+      std::any_of(nodes.begin(), nodes.end(), is_custom);
+}
+
+uint64_t running_graph_fingerprint(const std::vector<Node*>& accumulators) {
+  // The engine runs the ready node that was made last. Accumulators have no edges, and run at once.
+  std::vector<Node*> nodes;
+  for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+    if (node->num_outputs() > 0 && running_graph_runs(node)) {
+      nodes.push_back(node);
+    }
+  }
+  std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) {
+    return a->sequence_nr() < b->sequence_nr();
+  });
+  std::unordered_map<const Node*, uint64_t> labels(nodes.size() + accumulators.size());
+  uint64_t label = 0;
+  for (Node* accumulator : accumulators) {
+    ++label;
+    if (running_graph_runs(accumulator)) {
+      labels[accumulator] = label;
+    }
+  }
+  for (const Node* node : nodes) {
+    labels[node] = ++label;
+  }
+  uint64_t hash = 0;
+  const auto mix = [&hash](uint64_t value) { hash = c10::twang_mix64(hash ^ value); };
+  mix(labels[torch::autograd::get_current_node().get()]);
+  for (const Node* node : nodes) {
+    mix(std::hash<std::string_view>()(typeid(*node).name()));
+    for (const auto& edge : node->next_edges()) {
+      mix(labels[edge.function.get()]);
+    }
+  }
+  return hash;
+}
+
+void before_each_custom_function(const std::function<void()>& call) {
+  for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+    // The current node's hooks are running, so their list must not grow.
+    if (is_custom(node) && node != torch::autograd::get_current_node().get()) {
+      node->add_pre_hook(pre_hook(call));
+    }
+  }
 }
 
 } // namespace gradbuf

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -39,6 +40,9 @@ class Tap {
   void attach(const at::Tensor& param, const Route& route, size_t slot);
   void detach(const at::Tensor& param);
 
+  Node* node() const {
+    return node_.get();
+  }
   // Whether the running graph lists the node, and will run it.
   bool announced() const;
   // Whether the running backward names the parameter in `inputs=`.
@@ -74,5 +78,10 @@ class OutputMarks {
 bool running_graph_accumulates_all();
 // Whether the running graph has a custom Function, which might start a nested backward.
 bool running_graph_may_nest();
+// Equal on ranks whose running graphs have the same nodes in the same order, feed the same of these
+// accumulators, and have got equally far.
+uint64_t running_graph_fingerprint(const std::vector<Node*>& accumulators);
+// Of those in the running graph that are still to come.
+void before_each_custom_function(const std::function<void()>& call);
 
 } // namespace gradbuf

@@ -37,6 +37,8 @@ class WrapperHost {
   virtual std::unique_ptr<StagedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket>) = 0;
   virtual int64_t buffer_checksum() = 0;
   virtual void broadcast_buffers(int root) = 0;
+  // Throws if the current stream is being captured into a graph.
+  virtual void refuse_capture() = 0;
   virtual void notify_join() = 0;
   virtual void step_aborted(const std::vector<int>& ranks) = 0;
 };

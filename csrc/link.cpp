@@ -21,17 +21,15 @@ namespace {
 
 // Up to this much for each rank to send, the ring's latency costs more than its thrift saves.
 constexpr size_t kMaxDirectBytes = size_t{1} << 20;
-constexpr size_t kMaxSpareScratch = 4;
+constexpr size_t kMaxSpareScratch = 6;
 // Each rank's shard is a broadcast of its own.
 constexpr int kMaxBroadcasts = 8;
 
-bool is_gloo(const Group& group) {
-  return group->getBackendType() == c10d::ProcessGroup::BackendType::GLOO;
-}
+constexpr std::chrono::milliseconds kBusySlice{1}, kIdleSlice{200};
 
 // See Note [Gloo's own routes].
-bool has_better_route(const Group& group, const at::Tensor& tensor) {
-  return is_gloo(group) && tensor.is_cpu() && group->getSize() > 1;
+bool has_better_route(const Communicator& over, const at::Tensor& tensor) {
+  return over.can.needs_own_routes && tensor.is_cpu() && over.group->getSize() > 1;
 }
 
 } // namespace
@@ -54,19 +52,31 @@ Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received)
 }
 
 Link::Link(
-    Group buckets,
+    Communicator buckets,
     std::vector<Group> agreements,
+    Abilities agreements_can,
     at::Device agreement_device,
+    bool needs_one_order,
     std::unique_ptr<StallHost> stall)
     : buckets_(std::move(buckets)),
       agreements_(std::move(agreements)),
+      agreements_can_(agreements_can),
+      needs_one_order_(needs_one_order),
       agreement_device_(agreement_device),
       stall_(std::move(stall)),
-      rank_(buckets_->getRank()),
-      world_(buckets_->getSize()) {}
+      rank_(buckets_.group->getRank()),
+      world_(buckets_.group->getSize()) {}
+
+void Link::check_open() const {
+  TORCH_CHECK(
+      connected() || world_ == 1,
+      "gradbuf: the wrapper's process group has been destroyed. To train on, make a new group and "
+      "wrap the model again.");
+}
 
 Transfer Link::sum(const at::Tensor& bucket) {
-  if (!buckets_ || bucket.numel() == 0 || (world_ == 1 && is_gloo(buckets_))) {
+  check_open();
+  if (!connected() || bucket.numel() == 0 || (world_ == 1 && buckets_.can.needs_own_routes)) {
     return {bucket};
   }
   wait_until_free();
@@ -74,26 +84,33 @@ Transfer Link::sum(const at::Tensor& bucket) {
 }
 
 Transfer Link::maximum(const at::Tensor& message) {
+  check_open();
   if (world_ == 1) {
     return {message};
   }
+  const Communicator first{agreements_[0], agreements_can_};
   if (agreements_.size() > 1) {
-    return track(agreements_[0], message, {Relay::start(agreements_, message)});
+    return track(first, message, {Relay::start(agreements_, message)});
   }
-  return start(agreements_[0], message.to(agreement_device_), c10d::ReduceOp::MAX);
+  const at::Tensor sent = agreement_device_.is_cpu()
+      ? message
+      : message.pin_memory().to(agreement_device_, at::kInt, /*non_blocking=*/true);
+  return start(first, sent, c10d::ReduceOp::MAX);
 }
 
-Transfer Link::start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
-  if (has_better_route(group, tensor) && worth_sending_to_all(tensor, world_)) {
+Transfer Link::start(
+    const Communicator& over, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+  if (has_better_route(over, tensor) && worth_sending_to_all(tensor, world_)) {
     const at::Tensor memory = scratch(2 * world_ * tensor.nbytes());
     const at::Tensor halves = memory.view(tensor.scalar_type()).view({2, world_, -1});
-    return exchange(group, halves[0].copy_(tensor.view({-1})), {tensor, halves[1], op, memory});
+    return exchange(over, halves[0].copy_(tensor.view({-1})), {tensor, halves[1], op, memory});
   }
-  return track(group, tensor, {all_reduce(*group, tensor, op)});
+  return track(over, tensor, {all_reduce(*over.group, tensor, op)});
 }
 
-Transfer Link::exchange(const Group& group, const at::Tensor& sent, Versions versions) {
-  Transfer transfer = track(group, versions.result, {all_to_all(*group, sent, versions.received)});
+Transfer Link::exchange(const Communicator& over, const at::Tensor& sent, Versions versions) {
+  Transfer transfer =
+      track(over, versions.result, {all_to_all(*over.group, sent, versions.received)});
   transfer.versions = std::make_shared<Versions>(std::move(versions));
   return transfer;
 }
@@ -127,11 +144,12 @@ void Link::reduce(Versions& versions) {
   }
 }
 
-Transfer Link::track(const Group& group, at::Tensor tensor, std::vector<Work> works) {
-  unfinished_.insert(unfinished_.end(), works.begin(), works.end());
+Transfer Link::track(const Communicator& over, at::Tensor tensor, std::vector<Work> works) {
+  for (const Work& work : works) {
+    unfinished_.emplace_back(work, over.group != buckets_.group);
+  }
   collectives_ += static_cast<int64_t>(works.size());
-  // For NCCL, a wait with a timeout would block the host.
-  return {std::move(tensor), std::move(works), /*pollable=*/is_gloo(group)};
+  return {std::move(tensor), std::move(works), over.can.polls};
 }
 
 at::Tensor Link::shard_of(const at::Tensor& flat) const {
@@ -141,24 +159,25 @@ at::Tensor Link::shard_of(const at::Tensor& flat) const {
 
 Transfer Link::sum_shards(const at::Tensor& bucket) {
   // Gloo's own reduce-scatter cannot be polled.
-  if (!buckets_ || bucket.numel() == 0 ||
-      (is_gloo(buckets_) && !has_better_route(buckets_, bucket))) {
+  if (!connected() || bucket.numel() == 0 ||
+      (buckets_.can.needs_own_routes && !has_better_route(buckets_, bucket))) {
     return sum(bucket);
   }
   wait_until_free();
-  if (is_gloo(buckets_)) {
+  if (buckets_.can.needs_own_routes) {
     return exchange(
         buckets_, bucket, {shard_of(bucket), at::empty_like(bucket), c10d::ReduceOp::SUM});
   }
   std::vector<at::Tensor> shards{shard_of(bucket)}, wholes{bucket};
   return track(
       buckets_, bucket,
-      {buckets_->GRADBUF_COLLECTIVE(
+      {buckets_.group->GRADBUF_COLLECTIVE(
           reduce_scatter_tensor_coalesced, reduce_scatter_single_coalesced)(shards, wholes)});
 }
 
 Transfer Link::gather_shards(const at::Tensor& flat) {
-  if (!buckets_ || flat.numel() == 0) {
+  check_open();
+  if (!connected() || flat.numel() == 0) {
     return {flat};
   }
   if (has_better_route(buckets_, flat) && world_ <= kMaxBroadcasts) {
@@ -166,7 +185,7 @@ Transfer Link::gather_shards(const at::Tensor& flat) {
     c10d::BroadcastOptions options;
     for (options.rootRank = 0; options.rootRank < world_; ++options.rootRank) {
       std::vector<at::Tensor> shard{flat.view({world_, -1})[options.rootRank]};
-      works.push_back(buckets_->broadcast(shard, options));
+      works.push_back(buckets_.group->broadcast(shard, options));
     }
     return track(buckets_, flat, std::move(works));
   }
@@ -174,15 +193,16 @@ Transfer Link::gather_shards(const at::Tensor& flat) {
   // Gloo has the coalesced form for CPU tensors only, and a group written in Python has no other.
   return track(
       buckets_, flat,
-      {is_gloo(buckets_)
-           ? buckets_->GRADBUF_COLLECTIVE(_allgather_base, all_gather_single)(wholes[0], shards[0])
-           : buckets_->GRADBUF_COLLECTIVE(
+      {buckets_.can.needs_own_routes
+           ? buckets_.group->GRADBUF_COLLECTIVE(_allgather_base, all_gather_single)(
+                 wholes[0], shards[0])
+           : buckets_.group->GRADBUF_COLLECTIVE(
                  allgather_into_tensor_coalesced, all_gather_single_coalesced)(wholes, shards)});
 }
 
 Transfer Link::swap_shards(const at::Tensor& flat) {
   const at::Tensor received = at::empty_like(flat);
-  return track(buckets_, received, {all_to_all(*buckets_, flat, received)});
+  return track(buckets_, received, {all_to_all(*buckets_.group, flat, received)});
 }
 
 std::optional<c10::Stream> Link::side_stream(at::Device device) {
@@ -215,11 +235,12 @@ bool Link::succeeded(const Transfer& transfer) const {
   return done(transfer) && std::none_of(transfer.works.begin(), transfer.works.end(), failed);
 }
 
-void Link::wait_in_slices(c10d::Work& work) {
+void Link::wait_in_slices(c10d::Work& work, const Meanwhile& meanwhile) {
   const auto start = std::chrono::steady_clock::now();
   while (!work.isCompleted()) {
+    const auto slice = meanwhile && meanwhile() ? kBusySlice : kIdleSlice;
     try {
-      work.wait(std::chrono::milliseconds(200));
+      work.wait(slice);
     } catch (const std::exception&) {
       // Work::wait() reports the end of a slice by throwing. A real failure completes the work.
       if (!work.isCompleted()) {
@@ -230,11 +251,12 @@ void Link::wait_in_slices(c10d::Work& work) {
   }
 }
 
-at::Tensor Link::wait(const Transfer& transfer) {
+at::Tensor Link::wait(const Transfer& transfer, const Meanwhile& meanwhile) {
   // Waiting twice is harmless, as after a Ctrl-C between the wait and the caller's note of it.
   for (const Work& work : transfer.works) {
+    check_open();
     if (transfer.pollable) {
-      wait_in_slices(*work);
+      wait_in_slices(*work, meanwhile);
     }
     try {
       work->wait();
@@ -242,7 +264,9 @@ at::Tensor Link::wait(const Transfer& transfer) {
       stall_->failed(round_, error.what());
       throw;
     }
-    unfinished_.erase(std::remove(unfinished_.begin(), unfinished_.end(), work), unfinished_.end());
+    const auto its = [&work](const auto& entry) { return entry.first == work; };
+    unfinished_.erase(
+        std::remove_if(unfinished_.begin(), unfinished_.end(), its), unfinished_.end());
   }
   if (transfer.versions && transfer.versions->received.defined()) {
     reduce(*transfer.versions);
@@ -251,22 +275,25 @@ at::Tensor Link::wait(const Transfer& transfer) {
 }
 
 void Link::close() {
-  for (const Work& work : unfinished_) {
+  static auto* const abandoned = new std::vector<c10::intrusive_ptr<torch::CustomClassHolder>>;
+  for (const auto& [work, of_agreement] : unfinished_) {
     if (auto* const relay = dynamic_cast<Relay*>(work.get())) {
       relay->abort();
     }
-  }
-  if (!unfinished_.empty()) {
-    static auto* const abandoned = new std::vector<c10::intrusive_ptr<torch::CustomClassHolder>>;
-    abandoned->insert(abandoned->end(), unfinished_.begin(), unfinished_.end());
-    abandoned->insert(abandoned->end(), agreements_.begin(), agreements_.end());
-    abandoned->push_back(buckets_);
+    if ((of_agreement ? agreements_can_ : buckets_.can).polls && work->isCompleted()) {
+      continue;
+    }
+    abandoned->push_back(work);
+    if (of_agreement) {
+      abandoned->insert(abandoned->end(), agreements_.begin(), agreements_.end());
+    } else {
+      abandoned->push_back(buckets_.group);
+    }
   }
   unfinished_.clear();
   spare_scratch_.clear();
-  buckets_.reset();
+  buckets_ = {};
   agreements_.clear();
-  stall_.reset();
 }
 
 } // namespace gradbuf

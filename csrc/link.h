@@ -3,6 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <functional>
+
 #include "host.h"
 
 namespace gradbuf {
@@ -38,15 +40,35 @@ struct Transfer {
   std::shared_ptr<Versions> versions;
 };
 
+// What a back end can do; gradbuf/_communicators.py.
+struct Abilities {
+  // Waiting for a collective holds up the current stream, and never the host.
+  bool waits_on_stream = false;
+  // A collective can be polled, and waited for in slices.
+  bool polls = false;
+  // See Note [Gloo's own routes].
+  bool needs_own_routes = false;
+};
+
+struct Communicator {
+  Group group;
+  Abilities can;
+};
+
 class Link {
  public:
+  // Does other work during a wait, and returns whether there will be more.
+  using Meanwhile = std::function<bool()>;
+
   // A single rank with no process group.
   Link() = default;
   // `agreements`: one group of all ranks, or the stages of a Relay.
   Link(
-      Group buckets,
+      Communicator buckets,
       std::vector<Group> agreements,
+      Abilities agreements_can,
       at::Device agreement_device,
+      bool needs_one_order,
       std::unique_ptr<StallHost>);
 
   int rank() const {
@@ -75,11 +97,14 @@ class Link {
   Transfer swap_shards(const at::Tensor& flat);
 
   bool connected() const {
-    return static_cast<bool>(buckets_);
+    return static_cast<bool>(buckets_.group);
   }
-  // Whether waiting for a bucket holds up a stream only, and never the host.
+  // See Note [One launch order].
+  bool needs_one_order() const {
+    return needs_one_order_;
+  }
   bool waits_on_stream() const {
-    return buckets_->getBackendType() == c10d::ProcessGroup::BackendType::NCCL;
+    return buckets_.can.waits_on_stream;
   }
   // For work that follows a collective and must not hold up backward. Nothing on a CPU.
   std::optional<c10::Stream> side_stream(at::Device device);
@@ -97,26 +122,31 @@ class Link {
   bool done(const Transfer& transfer) const;
   bool succeeded(const Transfer& transfer) const;
   // On a GPU, makes the current stream wait and not the host. Returns the reduced tensor.
-  at::Tensor wait(const Transfer& transfer);
+  at::Tensor wait(const Transfer& transfer, const Meanwhile& meanwhile = nullptr);
 
   // Note [Abandoned collectives]
   // Destroying a group joins its threads, and one inside an unmatched collective stays there until
-  // the timeout. After a failure, the groups and their work are therefore leaked.
+  // the timeout. Such a group and its work are therefore leaked. Afterwards a single rank goes on
+  // as if it had no process group, and any other raises when it would communicate.
   void close();
 
  private:
-  Transfer start(const Group& group, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
-  Transfer exchange(const Group& group, const at::Tensor& sent, Versions versions);
+  void check_open() const;
+  Transfer start(const Communicator& over, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+  Transfer exchange(const Communicator& over, const at::Tensor& sent, Versions versions);
   at::Tensor scratch(size_t bytes);
   void reduce(Versions& versions);
-  Transfer track(const Group& group, at::Tensor tensor, std::vector<Work> works);
-  void wait_in_slices(c10d::Work& work);
+  Transfer track(const Communicator& over, at::Tensor tensor, std::vector<Work> works);
+  void wait_in_slices(c10d::Work& work, const Meanwhile& meanwhile);
 
-  Group buckets_;
+  Communicator buckets_;
   std::vector<Group> agreements_;
+  Abilities agreements_can_;
+  bool needs_one_order_ = false;
   at::Device agreement_device_ = at::kCPU;
   std::unique_ptr<StallHost> stall_;
-  std::vector<Work> unfinished_;
+  // Each with whether it is an agreement's.
+  std::vector<std::pair<Work, bool>> unfinished_;
   std::vector<at::Tensor> spare_scratch_;
   std::weak_ptr<StagedTransfer> staged_;
   std::optional<c10::Stream> side_stream_;

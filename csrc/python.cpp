@@ -116,19 +116,27 @@ void bind_reducer(py::module_& module) {
 
 void bind_sequencer(py::module_& module) {
   py::class_<Transfer>(module, "Transfer", py::module_local());
+  py::class_<Abilities>(module, "Abilities", py::module_local())
+      .def(
+          py::init<bool, bool, bool>(), py::kw_only(), py::arg("waits_on_stream"), py::arg("polls"),
+          py::arg("needs_own_routes"))
+      .def_readonly("waits_on_stream", &Abilities::waits_on_stream);
   py::class_<Sequencer, std::shared_ptr<Sequencer>>(module, "Sequencer")
       .def(py::init([](at::Device device) { return std::make_shared<Sequencer>(Link(), device); }))
       .def(
-          py::init([](at::Device device, Group buckets, std::vector<Group> agreements,
-                      at::Device agreement_device, py::object monitor) {
-            auto stall = std::make_unique<PythonStallHost>(std::move(monitor));
-            return std::make_shared<Sequencer>(
-                Link(std::move(buckets), std::move(agreements), agreement_device, std::move(stall)),
-                device);
+          py::init([](at::Device device, Group buckets, Abilities buckets_can,
+                      std::vector<Group> agreements, Abilities agreements_can,
+                      at::Device agreement_device, bool needs_one_order, py::object monitor) {
+            Link link(
+                {std::move(buckets), buckets_can}, std::move(agreements), agreements_can,
+                agreement_device, needs_one_order,
+                std::make_unique<PythonStallHost>(std::move(monitor)));
+            return std::make_shared<Sequencer>(std::move(link), device);
           }))
       .def("add", &Sequencer::add, WithoutGil())
       .def("pair", &Sequencer::pair, WithoutGil())
       .def("retire", &Sequencer::retire, WithoutGil())
+      .def("disconnect", &Sequencer::disconnect, WithoutGil())
       .def("shut_down", &Sequencer::shut_down, WithoutGil())
       .def("abort_failed_round", &Sequencer::abort_failed_round, WithoutGil())
       .def("prepare_forward", &Sequencer::prepare_forward, WithoutGil())

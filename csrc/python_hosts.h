@@ -73,6 +73,9 @@ class PythonWrapperHost final : public WrapperHost {
   void broadcast_buffers(int root) override {
     engine_.call("broadcast_buffers", root);
   }
+  void refuse_capture() override {
+    engine_.call("refuse_capture");
+  }
   void notify_join() override {
     engine_.call("notify_join");
   }

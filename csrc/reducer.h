@@ -79,6 +79,9 @@ class Reducer {
   const Route& route() const {
     return route_;
   }
+  const std::vector<Tap>& taps() const {
+    return taps_;
+  }
   Slot& slot(size_t index) {
     return slots_.at(index);
   }
@@ -100,6 +103,7 @@ class Reducer {
   void release();
 
   // Between passes; reducer_idle.cpp.
+  void refuse_capture() const;
   bool trainable() const;
   bool has_unsynced_gradients() const;
   void prepare_forward();
@@ -139,6 +143,7 @@ class Reducer {
   void abandon_pass();
 
   // The round; reducer_round.cpp.
+  void rehearse(Link& link);
   void send(size_t bucket, Bucket::State when, Link& link);
   Agreement::Shape shape() const {
     return {buckets_.size(), slots_.size()};
@@ -162,7 +167,8 @@ class Reducer {
   void open(Pass pass, bool before_any_layer);
   void expect_gradients(bool cautious);
   void check_direct_write(size_t slot);
-  void finish_staged(Bucket& bucket);
+  void start_sum(Bucket& bucket, Link& link);
+  void finish_sum(Bucket& bucket, Link& link);
   template <typename Used>
   void publish(Used used);
 

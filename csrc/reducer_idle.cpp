@@ -107,6 +107,13 @@ void Reducer::retire_kept_stand_ins() {
   }
 }
 
+// A replay would run none of our hooks, and would read tables that have been freed.
+void Reducer::refuse_capture() const {
+  if (!queue_.device().is_cpu()) {
+    host_->refuse_capture();
+  }
+}
+
 bool Reducer::trainable() const {
   return std::any_of(
       slots_.begin(), slots_.end(), [](const Slot& slot) { return slot.param().requires_grad(); });
@@ -123,6 +130,7 @@ bool Reducer::has_unsynced_gradients() const {
 }
 
 void Reducer::prepare_forward() {
+  refuse_capture();
   sync_next_backward = false;
   queue_.follow_training_stream();
   require_memory();

@@ -101,6 +101,7 @@ void Reducer::expect_gradients(bool cautious) {
 }
 
 void Reducer::open_for_backward() {
+  refuse_capture();
   ++backwards_;
   // As with torch's DDP, the forward decides. Without one, and as with Megatron's, the flag does as
   // it is now.
@@ -181,8 +182,9 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
   if (slot.direct()) {
     TORCH_CHECK(
         !bucket.left(), "gradbuf: a layer added into the main_grad of '", slot.name(),
-        "' after its bucket had left: nested backwards reached it more often than in earlier "
-        "steps. Use checkpoint(..., use_reentrant=False), or no_sync() and finish_grad_sync().");
+        "' after its bucket had left: nested backwards reached it later or more often than in "
+        "earlier steps. Use checkpoint(..., use_reentrant=False), or no_sync() and "
+        "finish_grad_sync().");
     if (!had_gradient) {
       // With no gradient to hand over, autograd has not made this stream wait for the layer's.
       queue_.wait_for_training_stream();

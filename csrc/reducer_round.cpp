@@ -1,7 +1,10 @@
 // A reducer's part in a round: its buckets leave and come back.
+#include <ATen/ATen.h>
 #include <ATen/record_function.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/distributed/c10d/comm.hpp>
+
+#include <set>
 
 #include "narrow_sum.h"
 #include "reducer.h"
@@ -49,17 +52,50 @@ void Reducer::send(size_t index, Bucket::State when, Link& link) {
     link.wait_until_free();
     bucket.staged = host_->run_comm_hook(as_grad_bucket(bucket, index, buckets_.size(), slots_));
     link.started(bucket.staged);
-  } else if (wire_ != at::kFloat && link.connected() && bucket.flat.numel() > 0) {
+  } else {
+    start_sum(bucket, link);
+  }
+  bucket.state = when;
+}
+
+// A device library connects each of its algorithms at first use, and blocks until every rank is
+// there. Inside backward, that could be a rank that is waiting for us in another collective.
+void Reducer::rehearse(Link& link) {
+  if (!link.waits_on_stream()) {
+    return;
+  }
+  queue_.follow_current_stream();
+  std::set<int64_t> sizes{0};
+  for (const Bucket& bucket : buckets_) {
+    if (sizes.insert(bucket.flat.numel()).second) {
+      // Zeros sum to zeros, so a bucket that holds nothing else needs no copy.
+      const auto [least, most] = at::aminmax(bucket.flat);
+      Bucket zeros;
+      zeros.flat = least.item<float>() == 0 && most.item<float>() == 0
+          ? bucket.flat
+          : at::zeros_like(bucket.flat);
+      start_sum(zeros, link);
+      finish_sum(zeros, link);
+    }
+  }
+}
+
+void Reducer::start_sum(Bucket& bucket, Link& link) {
+  if (wire_ != at::kFloat && link.connected() && bucket.flat.numel() > 0) {
     link.wait_until_free();
     bucket.staged = std::make_shared<NarrowSum>(bucket.flat, wire_, sharded, link);
     link.started(bucket.staged);
   } else {
     bucket.transfer = sharded ? link.sum_shards(bucket.flat) : link.sum(bucket.flat);
   }
-  bucket.state = when;
 }
 
-void Reducer::finish_staged(Bucket& bucket) {
+// On a GPU these waits keep the stream from reading or rewriting a bucket in flight.
+void Reducer::finish_sum(Bucket& bucket, Link& link) {
+  link.wait(std::exchange(bucket.transfer, Transfer()));
+  if (!bucket.staged) {
+    return;
+  }
   const at::Tensor result = std::exchange(bucket.staged, nullptr)->wait();
   TORCH_CHECK(
       result.numel() == bucket.flat.numel(), "gradbuf: the comm hook returned ", result.numel(),
@@ -136,12 +172,8 @@ void Reducer::send_late(const Section& section, Link& link) {
 
 void Reducer::receive(Link& link) {
   queue_.follow_current_stream();
-  // On a GPU these waits keep the stream from reading or rewriting a bucket in flight.
   for (Bucket& bucket : buckets_) {
-    link.wait(std::exchange(bucket.transfer, Transfer()));
-    if (bucket.staged) {
-      finish_staged(bucket);
-    }
+    finish_sum(bucket, link);
   }
   if (late_) {
     late_->add_to_slots(queue_, link);

@@ -42,52 +42,65 @@ std::vector<Agreement::Shape> shapes_in(const Roster& roster) {
 
 } // namespace
 
-Round::Round(Kind kind, Roster& roster, Link& link, at::Device device)
+Round::Round(
+    Kind kind,
+    Roster& roster,
+    Link& link,
+    at::Device device,
+    Timetable::History* history,
+    std::function<void()> at_custom_function)
     : kind_(kind),
       roster_(roster),
       link_(link),
       device_(device),
-      collectives_at_start_(link.collectives()),
-      agreement_(link.world(), shapes_in(roster)) {
+      collectives_at_start_(link.collectives()) {
   link_.next_round();
-  const auto& reducers = roster_.reducers;
-  for (const auto& reducer : reducers) {
+  std::vector<Opening::Wrapper> wrappers;
+  std::vector<Reducer*> wanted;
+  for (const auto& reducer : roster_.reducers) {
     const bool joining = reducer->joining != Reducer::Joining::kNo;
     if (joining && kind_ != Kind::kJoined && reducer->life() == Reducer::Life::kLive) {
       reducer->host().notify_join();
     }
-  }
-  if (reducers.size() == 1) {
-    if (reducers[0]->pass() == Reducer::Pass::kSync) {
-      schedule({reducers[0].get()}, kind_ == Kind::kBackward);
+    const bool syncs = reducer->pass() == Reducer::Pass::kSync;
+    wrappers.push_back({syncs, static_cast<int32_t>(reducer->life())});
+    if (syncs) {
+      wanted.push_back(reducer.get());
     }
-    return;
   }
-  const at::Tensor message = blank_message(2 * static_cast<int64_t>(reducers.size()));
-  int32_t* value = message.mutable_data_ptr<int32_t>();
-  for (const auto& reducer : reducers) {
-    *value++ = reducer->pass() == Reducer::Pass::kSync;
-    *value++ = static_cast<int32_t>(reducer->life());
+  if (history) {
+    auto timetable = std::make_unique<Timetable>(roster_, *history);
+    if (kind_ == Kind::kBackward) {
+      timetable->follow_running_graph(std::move(at_custom_function));
+    }
+    pace_ = std::move(timetable);
+  } else {
+    pace_ = std::make_unique<AsTheyFill>(plan_);
   }
-  opening_ = link_.maximum(message);
+  opening_.emplace(kind_, wrappers, pace_->proposal());
+  opening_in_flight_ = link_.maximum(opening_->message());
+  // The other ranks can then add nothing.
+  if (wanted.size() == wrappers.size()) {
+    schedule(wanted, kind_ == Kind::kBackward);
+  }
 }
 
 void Round::read_opening(bool in_backward) {
-  opening_ = Transfer{link_.wait(*opening_).cpu()};
-  const int32_t* value = opening_->tensor.const_data_ptr<int32_t>();
-  std::vector<Reducer*> wanted;
-  for (const auto& reducer : roster_.reducers) {
-    check_not_deleted(value[0], value[1]);
-    if (value[0]) {
-      wanted.push_back(reducer.get());
+  opening_->receive(link_.wait(*opening_in_flight_));
+  std::vector<Reducer*> unscheduled;
+  for (size_t i = 0; i < roster_.reducers.size(); ++i) {
+    const Opening::Wrapper wrapper = opening_->wrapper(i);
+    check_not_deleted(wrapper.wanted, wrapper.life);
+    if (wrapper.wanted && !is_scheduled(*roster_.reducers[i])) {
+      unscheduled.push_back(roster_.reducers[i].get());
     }
-    value += 2;
   }
-  schedule(wanted, in_backward);
-  opening_.reset();
+  schedule(unscheduled, in_backward);
+  pace_->agree(opening_->proposal());
+  opening_in_flight_.reset();
 }
 
-bool Round::scheduled(const Reducer& reducer) const {
+bool Round::is_scheduled(const Reducer& reducer) const {
   return std::find(scheduled_.begin(), scheduled_.end(), &reducer) != scheduled_.end();
 }
 
@@ -126,57 +139,58 @@ void Round::send_next(Bucket::State when) {
   ++next_;
 }
 
-void Round::advance(const Bucket* touched) {
-  if (opening_) {
-    if (!link_.succeeded(*opening_)) {
-      return;
-    }
+void Round::advance(Stop stop, Bucket* touched) {
+  if (opening_in_flight_ && scheduled_.empty() && link_.succeeded(*opening_in_flight_)) {
+    read_opening(/*in_backward=*/true);
+  }
+  pace_->passed(stop, touched);
+  const bool urgent = pace_->cannot_put_off();
+  if (opening_in_flight_ && urgent) {
     read_opening(/*in_backward=*/true);
   }
   collect(/*waiting=*/false);
-  if (touched && touched->full() && touched->position < plan_.size() &&
-      &plan_[touched->position].bucket() == touched) {
-    furthest_full_ = std::max(furthest_full_, touched->position);
-  }
   // Ranks fill buckets in different orders, but collectives are matched by position.
-  while (next_ < plan_.size()) {
-    const Bucket& bucket = plan_[next_].bucket();
-    const bool overtaken = bucket.firm_waits == 0 && next_ < furthest_full_;
-    if (!(bucket.full() || overtaken) || link_.busy()) {
-      return;
-    }
+  while (next_ < plan_.size() && pace_->may_leave(plan_[next_].bucket()) &&
+         (urgent || !link_.busy())) {
     send_next(Bucket::State::kLeftEarly);
   }
 }
 
 void Round::start_closing() {
   exposed_ = std::make_shared<Stopwatch>(device_);
-  // A rank may send this group's opening message only once it has closed an earlier group's round.
-  if (!opening_ || link_.done(*opening_)) {
-    send_agreement();
+  if (kind_ == Kind::kBackward) {
+    pace_->backward_ended();
   }
+  send_what_is_ready();
 }
 
-void Round::send_agreement() {
-  if (opening_) {
+bool Round::send_what_is_ready() {
+  // By Note [One launch order], what is sent when must not depend on what has arrived. Otherwise
+  // waiting here could be for a rank that first closes the round of another group.
+  const bool in_order = link_.needs_one_order();
+  if (opening_in_flight_ && (in_order || link_.done(*opening_in_flight_))) {
     read_opening(/*in_backward=*/false);
   }
-  agreement_.set_kind(link_.rank(), kind_);
-  for (size_t i = 0; i < roster_.reducers.size(); ++i) {
-    roster_.reducers[i]->describe(agreement_.section(i), link_.rank(), kind_);
-  }
-  closing_ = link_.maximum(agreement_.message());
-  // Waiting here could be for a rank that needs the agreement to learn of these buckets.
-  while (next_ < plan_.size() && !link_.busy()) {
+  while (next_ < plan_.size() && (in_order || !link_.busy())) {
     send_next(Bucket::State::kLeftAtEnd);
   }
+  // Only after the opening message, since two relays at once could overtake each other.
+  if (!opening_in_flight_ && !scheduled_.empty() && !closing_) {
+    agreement_.emplace(link_.world(), shapes_in(roster_));
+    agreement_->set_kind(link_.rank(), kind_);
+    for (size_t i = 0; i < roster_.reducers.size(); ++i) {
+      roster_.reducers[i]->describe(agreement_->section(i), link_.rank(), kind_);
+    }
+    closing_ = link_.maximum(agreement_->message());
+  }
+  return opening_in_flight_ || next_ < plan_.size() || link_.busy();
 }
 
 std::string Round::disagreement(const Section& section) const {
   if (section.retired) {
     return "";
   }
-  const std::vector<int> active = agreement_.active_ranks();
+  const std::vector<int> active = agreement_->active_ranks();
   const std::string dropped = " All ranks have dropped this step's gradients.";
   if (section.left_out) {
     return "gradbuf: a rank has joined while the others train a wrapper that is not in its Join. "
@@ -209,7 +223,7 @@ std::string Round::disagreement(const Section& section) const {
 void Round::learn_order() {
   std::map<const Reducer*, const int32_t*> filled;
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
-    filled[roster_.reducers[i].get()] = agreement_.section(i).filled;
+    filled[roster_.reducers[i].get()] = agreement_->section(i).filled;
   }
   const auto time = [&](const BucketRef& ref) { return filled[ref.reducer][ref.index]; };
   std::vector<BucketRef*> places;
@@ -239,10 +253,21 @@ void Round::schedule_new_buckets(Reducer& reducer, const Section& section) {
   }
 }
 
-void Round::drop_retired() {
+void Round::end_passes() {
+  for (const auto& reducer : roster_.reducers) {
+    if (reducer->pass() == Reducer::Pass::kSync) {
+      reducer->zero();
+      reducer->restart_counts();
+    } else if (reducer->pass() == Reducer::Pass::kLocal) {
+      reducer->close_locally();
+    }
+  }
+}
+
+void Round::drop_retired(const std::function<bool(size_t)>& retired) {
   auto& order = roster_.order;
   for (size_t i = roster_.reducers.size(); i-- > 0;) {
-    if (agreement_.section(i).retired) {
+    if (retired(i)) {
       Reducer* const reducer = roster_.reducers[i].get();
       const auto its = [reducer](const BucketRef& ref) { return ref.reducer == reducer; };
       order.erase(std::remove_if(order.begin(), order.end(), its), order.end());
@@ -252,26 +277,46 @@ void Round::drop_retired() {
   }
 }
 
-Round::Outcome Round::close() {
+Round::Outcome Round::close(const Link::Meanwhile& serve_others) {
   RECORD_USER_SCOPE("gradbuf::finish sync");
-  if (!closing_) {
-    send_agreement();
+  const auto serve_all = [&] {
+    const bool more = send_what_is_ready();
+    return serve_others() || more;
+  };
+  if (opening_in_flight_) {
+    // A copy, since serve_all() may read the message and drop the original.
+    link_.wait(Transfer(*opening_in_flight_), serve_all);
   }
-  agreement_.receive(link_.wait(*closing_));
-  const auto joined = static_cast<int>(agreement_.ranks(Kind::kJoined).size());
+  if (opening_in_flight_) {
+    read_opening(/*in_backward=*/false);
+  }
+  serve_all();
+  if (!closing_) {
+    drop_retired([this](size_t i) { return opening_->wrapper(i).life != 0; });
+    return {/*peers_in_backward=*/false, opening_->any_joined()};
+  }
+  agreement_->receive(link_.wait(*closing_, serve_all));
+  Outcome outcome = settle();
+  end_passes();
+  drop_retired([this](size_t i) { return agreement_->section(i).retired != 0; });
+  return outcome;
+}
+
+Round::Outcome Round::settle() {
+  const auto joined = static_cast<int>(agreement_->ranks(Kind::kJoined).size());
   Outcome outcome{
-      !agreement_.ranks(Kind::kBackward).empty(), joined > 0, agreement_.ranks(Kind::kAbort)};
+      !agreement_->ranks(Kind::kBackward).empty(), joined > 0, agreement_->ranks(Kind::kAbort)};
 
   std::vector<std::pair<Reducer*, Section>> wanted;
   std::vector<Reducer*> unscheduled;
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
     Reducer* const reducer = roster_.reducers[i].get();
-    const Section section = agreement_.section(i);
+    const Section section = agreement_->section(i);
     check_not_deleted(section.wanted, section.retired);
     if (section.wanted) {
       wanted.emplace_back(reducer, section);
       outcome.took_part.push_back(roster_.reducers[i]);
-      if (!scheduled(*reducer)) {
+      if (!is_scheduled(*reducer)) {
         unscheduled.push_back(reducer);
       }
       if (outcome.fault.empty()) {
@@ -311,20 +356,11 @@ Round::Outcome Round::close() {
         reducer->make_up_for_joined(joined);
       }
       if (reducer->has_buffers && !section.retired) {
-        reducer->host().broadcast_buffers(agreement_.active_ranks().at(0));
+        reducer->host().broadcast_buffers(agreement_->active_ranks().at(0));
       }
       reducer->close_synced(section, record);
     }
   }
-  for (const auto& reducer : roster_.reducers) {
-    if (reducer->pass() == Reducer::Pass::kSync) {
-      reducer->zero();
-      reducer->restart_counts();
-    } else if (reducer->pass() == Reducer::Pass::kLocal) {
-      reducer->close_locally();
-    }
-  }
-  drop_retired();
   return outcome;
 }
 

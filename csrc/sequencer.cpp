@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "narrow_sum.h"
-
 namespace gradbuf {
 namespace {
 
@@ -22,6 +20,8 @@ void Sequencer::add(const std::shared_ptr<Reducer>& reducer) {
     // An empty round, so that deleted wrappers leave the roster and cost no opening message.
     run_round(Kind::kFinish);
   }
+  // It knows buckets by their addresses, which the new ones may have again.
+  history_ = {};
   reducer->attach({weak_from_this(), reducer}, link_.world());
   roster_.reducers.push_back(reducer);
   // A model that is wrapped later tends to run later in forward, and so earlier in backward.
@@ -60,17 +60,26 @@ void Sequencer::retire(Reducer& reducer) {
   reducer.release();
 }
 
-bool Sequencer::shut_down() {
+bool Sequencer::disconnect() {
   const Entry entry(*this);
   const bool matched = phase_ == Phase::kIdle || phase_ == Phase::kLocal;
-  phase_ = Phase::kBroken;
-  broken_by_ = "it was shut down";
+  if (phase_ == Phase::kRound) {
+    phase_ = Phase::kBroken;
+    broken_by_ = "it was shut down in the middle of a sync";
+  }
   round_.reset();
   link_.close();
+  return matched;
+}
+
+void Sequencer::shut_down() {
+  const Entry entry(*this);
+  disconnect();
+  phase_ = Phase::kBroken;
+  broken_by_ = "it was shut down";
   for (const auto& reducer : roster_.reducers) {
     reducer->release();
   }
-  return matched;
 }
 
 void Sequencer::check_usable(const Reducer& reducer) const {
@@ -88,6 +97,7 @@ void Sequencer::require_idle(const Reducer& reducer, const char* call) {
   TORCH_CHECK(
       depth_ == 1 && !(inside_backward() && watch_.running()), "gradbuf: ", call,
       " is not possible inside backward.");
+  reducer.refuse_capture();
   recover();
 }
 
@@ -159,13 +169,9 @@ void Sequencer::drop_memory(Reducer& reducer) {
   reducer.drop_memory();
 }
 
-void Sequencer::rehearse(const at::Tensor& flat, at::ScalarType wire, bool sharded) {
+void Sequencer::rehearse(Reducer& reducer) {
   const Entry entry(*this);
-  if (wire != at::kFloat) {
-    NarrowSum(flat.variable_data(), wire, sharded, link_).wait();
-  } else {
-    link_.wait(sharded ? link_.sum_shards(flat.variable_data()) : link_.sum(flat.variable_data()));
-  }
+  reducer.rehearse(link_);
 }
 
 // These take tensors that Python has never seen, so that a Gloo thread can drop them without the
@@ -199,7 +205,7 @@ void Sequencer::take_up_round(Kind kind) {
 void Sequencer::run_round(Kind kind) {
   take_up_round(kind);
   start_closing();
-  announce(close());
+  announce(close([] { return false; }));
 }
 
 void Sequencer::serve_as_joined() {
@@ -284,7 +290,7 @@ void Sequencer::reached_output(Reducer& reducer) {
     // A direct writer behind this output must come after the zeroing of its slot.
     reducer.reached_output();
     if (round_) {
-      round_->advance(nullptr);
+      round_->advance(Stop::kOutput, nullptr);
     }
   }
 }
@@ -307,10 +313,17 @@ void Sequencer::before_accumulate(Reducer& reducer, size_t slot) {
 void Sequencer::after_accumulate(Reducer& reducer, size_t slot, bool had_gradient) {
   const Entry entry(*this);
   if (live(reducer) && reducer.pass() != Reducer::Pass::kNone) {
-    const Bucket* const touched = reducer.after_accumulate(slot, had_gradient, ++clock_);
+    Bucket* const touched = reducer.after_accumulate(slot, had_gradient, ++clock_);
     if (round_) {
-      round_->advance(touched);
+      round_->advance(Stop::kAccumulator, touched);
     }
+  }
+}
+
+void Sequencer::reached_custom_function() {
+  const Entry entry(*this);
+  if (phase_ == Phase::kRound) {
+    round_->advance(Stop::kCustomFunction, nullptr);
   }
 }
 
@@ -361,7 +374,13 @@ void Sequencer::or_break(Step&& step) {
 }
 
 void Sequencer::begin_round(Kind kind) {
-  or_break([&] { round_.emplace(kind, roster_, link_, device_); });
+  Timetable::History* const history = link_.needs_one_order() ? &history_ : nullptr;
+  const auto at_custom_function = [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) {
+      self->reached_custom_function();
+    }
+  };
+  or_break([&] { round_.emplace(kind, roster_, link_, device_, history, at_custom_function); });
   phase_ = Phase::kRound;
 }
 
@@ -369,9 +388,15 @@ void Sequencer::start_closing() {
   or_break([&] { round_->start_closing(); });
 }
 
-Round::Outcome Sequencer::close() {
+bool Sequencer::send_what_is_ready() {
+  bool more = false;
+  or_break([&] { more = round_->send_what_is_ready(); });
+  return more;
+}
+
+Round::Outcome Sequencer::close(const Link::Meanwhile& serve_others) {
   Round::Outcome outcome;
-  or_break([&] { outcome = round_->close(); });
+  or_break([&] { outcome = round_->close(serve_others); });
   become_idle();
   return outcome;
 }

@@ -25,8 +25,11 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // Collective over the dense reducer's group. `experts` is one of ours.
   void pair(Reducer& experts, Reducer& dense);
   void retire(Reducer& reducer);
-  // Returns whether all collectives had been matched.
-  bool shut_down();
+  // Lets go of the communicators, and returns whether all collectives had been matched. What needs
+  // no other rank still works.
+  bool disconnect();
+  // Removes all hooks, too.
+  void shut_down();
   // Ends a round that a failed backward left open. Call before any other collective.
   void abort_failed_round();
   // Returns whether the wrapper has anything to train.
@@ -36,8 +39,8 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // Raises unless the reducer is between passes, where Python may change its settings.
   void check_idle(const Reducer& reducer, const std::string& call);
   void drop_memory(Reducer& reducer);
-  // Reduces a tensor as a bucket would be. Collective.
-  void rehearse(const at::Tensor& flat, at::ScalarType wire, bool sharded);
+  // Sends what a backward will, where that connects something. Collective.
+  void rehearse(Reducer& reducer);
   // These two take dense reducers. finish() returns whether any rank has joined.
   static bool finish(const std::vector<Member>& members);
   void abort(Reducer& reducer);
@@ -55,6 +58,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void reached_new_accumulator(Reducer& reducer);
   void before_accumulate(Reducer& reducer, size_t slot);
   void after_accumulate(Reducer& reducer, size_t slot, bool had_gradient);
+  void reached_custom_function();
   void resume();
   static void task_ended(std::vector<std::shared_ptr<Sequencer>> sequencers);
 
@@ -77,7 +81,8 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void take_up_round(Kind kind);
   bool start_ending_backward();
   void start_closing();
-  Round::Outcome close();
+  bool send_what_is_ready();
+  Round::Outcome close(const Link::Meanwhile& serve_others);
   void announce(const Round::Outcome& outcome);
   void run_round(Kind kind);
   void become_idle();
@@ -93,6 +98,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   Link link_;
   Roster roster_;
+  Timetable::History history_;
   BackwardWatch watch_;
   Phase phase_ = Phase::kIdle;
   std::optional<Round> round_;

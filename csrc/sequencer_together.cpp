@@ -77,20 +77,22 @@ class Sequencer::Together {
   // Closes the rounds, and keeps the sequencers that have peers in backward. Raises the first
   // error.
   std::vector<Round::Outcome> close_rounds() {
-    Sequencers started = std::exchange(sequencers_, {}), closed;
+    const Sequencers started = std::exchange(sequencers_, {});
+    open_ = started;
     std::vector<Round::Outcome> outcomes;
-    for (Sequencers due = started; !due.empty(); due = with_owing(std::move(due))) {
+    for (Sequencers due; !(due = with_owing(open_)).empty();) {
       const std::shared_ptr<Sequencer> sequencer = due.front();
-      due.erase(due.begin());
-      const bool owed_only = !contains(started, sequencer) || contains(closed, sequencer);
+      const bool was_open = contains(open_, sequencer);
+      const bool asked_for = contains(started, sequencer) && !contains(closed_, sequencer);
+      open_.erase(std::remove(open_.begin(), open_.end(), sequencer), open_.end());
       const bool completed = attempt(*sequencer, [&] {
-        if (owed_only) {
-          start_owed_round(*sequencer);
+        if (!was_open) {
+          start_owed_round(*sequencer, owed_);
         }
-        outcomes.push_back(sequencer->close());
-        closed.push_back(sequencer);
+        outcomes.push_back(sequencer->close([&] { return serve_others(*sequencer); }));
+        closed_.push_back(sequencer);
         settle_and_owe(outcomes.back());
-        if (!owed_only && outcomes.back().peers_in_backward) {
+        if (asked_for && outcomes.back().peers_in_backward) {
           sequencers_.push_back(sequencer);
         }
       });
@@ -98,6 +100,7 @@ class Sequencer::Together {
         forget_owed([&](const Owed& owed) { return owed.experts.first == sequencer; });
       }
     }
+    const Sequencers closed = std::exchange(closed_, {});
     for (size_t i = 0; i < closed.size(); ++i) {
       attempt(*closed[i], [&] { closed[i]->announce(outcomes[i]); });
     }
@@ -140,9 +143,44 @@ class Sequencer::Together {
     return in_order(std::move(sequencers));
   }
 
-  void start_owed_round(Sequencer& sequencer) {
+  // See Note [Nothing waits for a peer's backward]. Returns whether anything is left to send.
+  bool serve_others(Sequencer& closing) {
+    start_experts_of(closing);
+    bool more = false;
+    const Sequencers others = open_;
+    for (const auto& sequencer : others) {
+      const bool served = attempt(*sequencer, [&] {
+        more = sequencer->send_what_is_ready() || more;
+        start_experts_of(*sequencer);
+      });
+      if (!served) {
+        open_.erase(std::remove(open_.begin(), open_.end(), sequencer), open_.end());
+      }
+    }
+    return more || open_.size() > others.size();
+  }
+
+  // By Note [Experts follow] they will be owed, and the other ranks are already sending them.
+  void start_experts_of(const Sequencer& dense) {
+    std::vector<Owed> coming;
+    for (const Reducer* reducer : dense.round_->scheduled()) {
+      for (const Member& experts : experts_of(*reducer)) {
+        coming.push_back({experts, dense.round_->kind() == Kind::kAbort});
+      }
+    }
+    for (const Owed& owed : coming) {
+      const auto& sequencer = owed.experts.first;
+      const bool met = sequencer.get() == &dense || contains(open_, sequencer) ||
+          contains(closed_, sequencer) || sequencer->phase_ == Phase::kBroken;
+      if (!met && attempt(*sequencer, [&] { start_owed_round(*sequencer, coming); })) {
+        open_.push_back(sequencer);
+      }
+    }
+  }
+
+  static void start_owed_round(Sequencer& sequencer, const std::vector<Owed>& all_owed) {
     Kind kind = Kind::kFinish;
-    for (const auto& [experts, dropped] : owed_) {
+    for (const auto& [experts, dropped] : all_owed) {
       if (experts.first.get() == &sequencer) {
         sequencer.check_usable(*experts.second);
         kind = dropped ? Kind::kAbort : kind;
@@ -177,6 +215,9 @@ class Sequencer::Together {
   }
 
   Sequencers sequencers_;
+  // During close_rounds(): those whose round has started and is not yet being closed, and those
+  // that have closed one.
+  Sequencers open_, closed_;
   std::vector<Owed> owed_;
   std::exception_ptr error_;
 };

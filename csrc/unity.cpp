@@ -16,5 +16,6 @@
 #include "sequencer_together.cpp"
 #include "slot.cpp"
 #include "step_kernel.cpp"
+#include "timetable.cpp"
 #include "window.cpp"
 #include "write_queue.cpp"

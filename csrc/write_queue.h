@@ -38,6 +38,9 @@ class WriteQueue {
   void flush();
   void drop();
 
+  at::Device device() const {
+    return device_;
+  }
   int64_t launches() const {
     return launches_;
   }

@@ -12,7 +12,7 @@ from importlib import metadata
 import torch
 
 import gradbuf
-from gradbuf import _backends, _build
+from gradbuf import _backends, _build, _devices
 from gradbuf.optim import _kernels
 
 
@@ -32,7 +32,7 @@ def _check_device(device: torch.device) -> str:
     backend = _backends.native(device)
     _backends.verify(backend, device)
     _kernels.verify(_kernels.native(device), device)
-    name = f" on {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
+    name = "" if device.type == "cpu" else f" on {_devices.name_of(device)}"
     return f"{backend.name} kernels match the reference{name}"
 
 
@@ -52,13 +52,13 @@ def check() -> bool:
     print(f"{'triton':<10} {_version('triton')}", flush=True)
     if not _passes("extension", _build_extension):
         return False
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    gpus = _devices.accelerators()
     results = [
         _passes(str(device), functools.partial(_check_device, device))
         for device in (torch.device("cpu"), *gpus)
     ]
     if not gpus:
-        print(f"{'cuda':<10} no device")
+        print(f"{'gpu':<10} none")
     return all(results)
 
 

@@ -122,7 +122,7 @@ def _index(device: _Device, model: torch.device, argument: str) -> int:
             f"gradbuf: {argument} names {device!r}, but the model is on {model}. Leave it out, or "
             "move the model first."
         )
-    return torch.cuda.current_device() if named.index is None else named.index
+    return torch.accelerator.current_device_index() if named.index is None else named.index
 
 
 def resolve_devices(

@@ -2,24 +2,29 @@
 
 Two guards are in place until then. The parameter has a class that intercepts every torch operation
 and attribute. Its module intercepts the call, for what bypasses that: extensions and compiled code.
+
+On a GPU a wait orders one stream only, and any stream that has forked since the step may read next.
+So the guards stay until the host knows that the gather is over, or until the next step. They are
+lifted for the length of each call that has waited.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from gradbuf import _C
+from gradbuf import _C, _devices
 
 # Module.__call__ looks here first, outside any compiled region, and a module's pickle omits it.
 _CALL = "_compiled_call_impl"
@@ -31,30 +36,72 @@ _HARMLESS = {
 }
 
 _lock = threading.RLock()
-# By the id of each guarded parameter.
-_waits: dict[int, Callable[[], None]] = {}
+# By the id of each parameter that is guarded, or whose guard is lifted.
+_gathers: dict[int, tuple[Arrivals, Gather]] = {}
 
 
 @dataclass(eq=False)
 class Gather:
     params: Sequence[nn.Parameter]
     transfer: _C.Transfer
+    over: torch.Event | None = None
+    """Recorded by the first stream that waited."""
+    waited: set[torch.Stream] = field(default_factory=set)
 
 
-def await_weights(values: Iterable[object]) -> bool:
-    waits = [wait for value in values if (wait := _waits.get(id(value)))]
-    for wait in waits:
-        wait()
-    return bool(waits)
+def await_weights(values: Iterable[object]) -> None:
+    """For the current stream."""
+    for arrivals, gather in {found for v in values if (found := _gathers.get(id(v)))}:
+        arrivals.await_here(gather)
 
 
-def _await_all() -> None:
-    for wait in list(_waits.values()):
-        wait()
+def finish_gathers(sequencer: _C.Sequencer | None = None) -> None:
+    """Those of one sequencer, or all."""
+    for arrivals in dict.fromkeys(arrivals for arrivals, _ in list(_gathers.values())):
+        if sequencer in (None, arrivals.sequencer):
+            arrivals.await_all()
 
 
 # A child has none of the threads that would finish a gather.
-os.register_at_fork(before=_await_all)
+os.register_at_fork(before=finish_gathers)
+
+
+def _unguard(param: Any) -> None:
+    param.__class__ = getattr(type(param), "_unguarded", type(param))
+
+
+def _guard(param: Any) -> None:
+    if not hasattr(type(param), "_unguarded"):
+        param.__class__ = _guarded(type(param))
+
+
+@torch._disable_dynamo
+def _lift(values: Iterable[object]) -> list[object]:
+    """Waits, and returns the parameters whose guards it took off, for _put_back()."""
+    guarded = [value for value in values if id(value) in _gathers]
+    lifted = [param for param in guarded if hasattr(type(param), "_unguarded")]
+    await_weights(guarded)
+    for param in lifted:
+        _unguard(param)
+    return lifted
+
+
+@torch._disable_dynamo
+def _put_back(lifted: Iterable[object]) -> None:
+    with _lock:
+        for param in lifted:
+            if id(param) in _gathers:
+                _guard(param)
+
+
+@contextlib.contextmanager
+def _readable(values: Iterable[object]) -> Iterator[bool]:
+    """Yields whether any of them was guarded."""
+    lifted = _lift(values)
+    try:
+        yield bool(lifted)
+    finally:
+        _put_back(lifted)
 
 
 @functools.cache
@@ -68,20 +115,22 @@ def _guarded(base: type) -> type:
             cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if func not in _HARMLESS:
-                if await_weights(tree_leaves((args, kwargs))):
-                    return func(*args, **(kwargs or {}))
+                with _readable(tree_leaves((args, kwargs))) as found:
+                    if found:
+                        return func(*args, **(kwargs or {}))
                 # The parameter is in a container that we cannot see into.
-                _await_all()
+                for arrivals, gather in set(_gathers.values()):
+                    arrivals.await_here(gather)
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            await_weights([self])
-            return copy.deepcopy(self, memo)
+            with _readable([self]):
+                return copy.deepcopy(self, memo)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            await_weights([self])
-            return self.__reduce_ex__(protocol)
+            with _readable([self]):
+                return self.__reduce_ex__(protocol)
 
     return Arriving
 
@@ -101,13 +150,17 @@ class _CallGuard:
 
     @torch._disable_dynamo(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._wait()
-        return (self._replaced or self._module._call_impl)(*args, **kwargs)
+        lifted = _lift(self._params)
+        try:
+            return (self._replaced or self._module._call_impl)(*args, **kwargs)
+        finally:
+            _put_back(lifted)
+            self._remove_if_idle()
 
     @torch._disable_dynamo
-    def _wait(self) -> None:
-        await_weights(self._params)
-        self.remove()
+    def _remove_if_idle(self) -> None:
+        if not any(id(param) in _gathers for param in self._params):
+            self.remove()
 
     def __reduce__(self) -> Any:
         # The wrapper that torch.compile() returns copies all its attributes.
@@ -121,9 +174,9 @@ def _is_opaque(module: nn.Module) -> bool:
 
 class Arrivals:
     def __init__(self, sequencer: _C.Sequencer, device: torch.device) -> None:
-        self._sequencer = sequencer
+        self.sequencer = sequencer
         self._device = device
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: torch.Stream | None = None
         self._pending: list[Gather] = []
         self._guards: list[_CallGuard] = []
         # The other ranks still need this one's shards when it reaches the end of its program.
@@ -133,16 +186,14 @@ class Arrivals:
     def expect(
         self, gathers: Sequence[Gather], unguarded: Sequence[Gather], module: nn.Module | None
     ) -> None:
-        if self._device.type == "cuda":
-            self._stream = torch.cuda.current_stream(self._device)
+        self._stream = _devices.current_stream(self._device)
         self._pending += gathers
         for gather in unguarded:
-            self._await(gather)
+            self._finish(gather)
         for gather in self._pending:
-            wait = functools.partial(self._await, gather)
             for param in gather.params:
-                _waits[id(param)] = wait
-                param.__class__ = _guarded(type(param))
+                _gathers[id(param)] = self, gather
+                _guard(param)
         if self._pending and module is not None:
             self._guard_calls(module, set())
 
@@ -152,34 +203,48 @@ class Arrivals:
         seen.add(id(module))
         opaque = _is_opaque(module)
         params = list(module.parameters() if opaque else module._parameters.values())
-        if any(id(param) in _waits for param in params):
+        if any(id(param) in _gathers for param in params):
             self._guards.append(_CallGuard(module, params))
         for child in () if opaque else module.children():
             self._guard_calls(child, seen)
 
-    def _await(self, gather: Gather) -> None:
+    def await_here(self, gather: Gather) -> None:
+        """Orders the current stream after the gather. Ends its guards if it is known to be over."""
         with _lock:
             if gather not in self._pending:
                 return
-            self._sequencer.wait(gather.transfer)
-            if self._stream is not None:
-                # Later readers are not guarded, so the step's stream waits too, whoever asks.
-                reader = torch.cuda.current_stream(self._device)
-                if reader != self._stream:
-                    self._stream.wait_stream(reader)
-            # A signal handler that reads a weight may come in between any two of these lines.
-            for param in gather.params:
-                param.__class__ = getattr(type(param), "_unguarded", type(param))
-                _waits.pop(id(param), None)
-            self._pending[:] = [other for other in self._pending if other is not gather]
+            if not gather.waited:
+                self.sequencer.wait(gather.transfer)
+                gather.over = _devices.event_now(self._device)
+            reader = _devices.current_stream(self._device)
+            if reader is None or gather.over is None or gather.over.query():
+                return self._end_guards(gather)
+            if gather.waited and reader not in gather.waited:
+                reader.wait_event(gather.over)
+            gather.waited.add(reader)
+
+    def _finish(self, gather: Gather) -> None:
+        with _lock:
+            self.await_here(gather)
+            # Later readers are not guarded, so the step's stream waits too, whoever asks.
+            if gather.over and self._stream and self._stream not in gather.waited:
+                self._stream.wait_event(gather.over)
+            self._end_guards(gather)
+
+    def _end_guards(self, gather: Gather) -> None:
+        # A signal handler that reads a weight may come in between any two of these lines.
+        for param in gather.params:
+            _unguard(param)
+            _gathers.pop(id(param), None)
+        self._pending[:] = [other for other in self._pending if other is not gather]
 
     def await_all(self) -> None:
         for gather in list(self._pending):
-            self._await(gather)
+            self._finish(gather)
         # Last first: two wrappers' guards may lie on one module.
         while self._guards:
             self._guards.pop().remove()
 
 
 def _await_pending(pending: list[Gather]) -> None:
-    await_weights([param for gather in pending for param in gather.params])
+    await_weights(param for gather in list(pending) for param in gather.params)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from gradbuf import _C
+from gradbuf import _C, _devices
 from gradbuf.kernels import reference
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -40,7 +40,9 @@ def pytorch() -> Backend:
 
 
 def native(device: torch.device) -> Backend:
-    return cpu() if device.type == "cpu" else triton()
+    if device.type == "cpu":
+        return cpu()
+    return triton() if _devices.triton_serves(device) else pytorch()
 
 
 def verify(backend: Backend, device: torch.device) -> None:
@@ -57,7 +59,7 @@ def verify(backend: Backend, device: torch.device) -> None:
         dst = torch.cat([wave[: numel // 2], wave[-(numel - numel // 2) :]])
         rows.append((dst, src, op.value, 3))
     expected = [(dst.clone(), None if src is None else src.clone()) for dst, src, *_ in rows]
-    with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
+    with _devices.made_current(device):
         backend.kernel.run(rows)
     for (want, want_src), (dst, src, code, divisor) in zip(expected, rows, strict=True):
         reference.accumulate(want, want_src, code, divisor)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradbuf import _C, _layout
+from gradbuf import _C, _ipc, _layout
 from gradbuf._inventory import Entry, Inventory
 from gradbuf._slices import Slice
 from gradbuf._stand_in import ShardedGrad
@@ -77,7 +77,7 @@ class GradBuffer:
         # Generation often runs in inference mode, whose tensors could not be written later.
         with torch.inference_mode(False):
             memory = torch.empty(numel, dtype=torch.float32, device=self._device)
-            return _C.prefer_huge_pages(memory).zero_()
+            return _ipc.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_())
 
     def _equip(self, bucket: _layout.BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
         for slot, main_grad in zip(bucket.slots, main_grads, strict=True):

@@ -17,6 +17,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -25,8 +26,6 @@ import torch
 _PACKAGE = Path(__file__).resolve().parent
 _SOURCES = _PACKAGE / "csrc"
 _UNITS = ("unity.cpp", "python.cpp", "cpu_kernel.cpp", "cpu_step.cpp")
-_MODULE_NAME = "gradbuf_C"
-_LIBRARY = f"{_MODULE_NAME}.so"
 PREBUILT_FOLDER = "_prebuilt"
 
 
@@ -91,68 +90,85 @@ def _pybind11_headers() -> list[str]:
     return [pybind11.get_include()]
 
 
-def compile_into(folder: Path) -> ModuleType:
-    """Builds and loads the extension. Its file appears in `folder` whole or not at all."""
-    from torch.utils import cpp_extension
+@dataclass(frozen=True)
+class Extension:
+    name: str
+    sources: list[Path]
+    flags: list[str]
+    title: str
 
-    folder.mkdir(parents=True, exist_ok=True)
-    # A fresh folder each time: torch waits for ever on the lock file that a killed build leaves,
-    # and that build's compilers may still be writing.
-    with _tools_on_path(), tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
-        module: ModuleType = cpp_extension.load(
-            _MODULE_NAME,
-            [str(_SOURCES / unit) for unit in _UNITS],
-            extra_cflags=_compile_flags(),
-            extra_ldflags=_extra_flags(),
-            extra_include_paths=_pybind11_headers(),
-            build_directory=scratch,
-            with_cuda=False,
-        )
-        shutil.copy(Path(scratch) / _LIBRARY, Path(scratch) / "whole")
-        os.replace(Path(scratch) / "whole", folder / _LIBRARY)
-    return module
+    def file_in(self, folder: Path) -> Path:
+        return folder / f"{self.name}.so"
+
+    def compile_into(self, folder: Path) -> ModuleType:
+        """Builds and loads the extension. Its file appears in `folder` whole or not at all."""
+        from torch.utils import cpp_extension
+
+        folder.mkdir(parents=True, exist_ok=True)
+        # A fresh folder each time: torch waits for ever on the lock file that a killed build
+        # leaves, and that build's compilers may still be writing.
+        with _tools_on_path(), tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
+            module: ModuleType = cpp_extension.load(
+                self.name,
+                list(map(str, self.sources)),
+                extra_cflags=self.flags,
+                extra_ldflags=_extra_flags(),
+                extra_include_paths=_pybind11_headers(),
+                build_directory=scratch,
+                with_cuda=False,
+            )
+            shutil.copy(self.file_in(Path(scratch)), Path(scratch) / "whole")
+            os.replace(Path(scratch) / "whole", self.file_in(folder))
+        return module
+
+    def _import_from(self, folder: Path) -> ModuleType:
+        spec = importlib.util.spec_from_file_location(self.name, self.file_in(folder))
+        assert spec is not None and spec.loader is not None
+        try:
+            module = importlib.util.module_from_spec(spec)
+        except ImportError as error:
+            raise RuntimeError(
+                f"gradbuf cannot load its extension: {error}. Delete {folder} to rebuild it."
+            ) from error
+        spec.loader.exec_module(module)
+        return module
+
+    def load(self, folder: Path) -> ModuleType:
+        """Compiles it first unless the folder has it."""
+        from filelock import FileLock
+
+        if self.file_in(folder).exists():
+            return self._import_from(folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RuntimeError(
+                f"gradbuf cannot create its build cache: {error}. Set TORCH_EXTENSIONS_DIR to a "
+                "writable folder."
+            ) from error
+        # The system releases this lock when its owner dies.
+        with FileLock(folder / "lock"):
+            if self.file_in(folder).exists():
+                return self._import_from(folder)
+            for leftover in folder.glob("build-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            print(
+                f"gradbuf: compiling {self.title} for torch {torch.__version__}. "
+                "This happens once and takes a minute or two.",
+                file=sys.stderr,
+                flush=True,
+            )
+            return self.compile_into(folder)
 
 
-def _import(library: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(_MODULE_NAME, library)
-    assert spec is not None and spec.loader is not None
-    try:
-        module = importlib.util.module_from_spec(spec)
-    except ImportError as error:
-        raise RuntimeError(
-            f"gradbuf cannot load its extension: {error}. Delete {library.parent} to rebuild it."
-        ) from error
-    spec.loader.exec_module(module)
-    return module
+def extension() -> Extension:
+    sources = [_SOURCES / unit for unit in _UNITS]
+    return Extension("gradbuf_C", sources, _compile_flags(), "the C++ extension")
 
 
 @functools.cache
 def load() -> ModuleType:
     """Returns the extension, and compiles it if no build matches."""
-    from filelock import FileLock
-
-    key = build_key()
-    folder = _cache_folder() / key
-    for library in (_PACKAGE / PREBUILT_FOLDER / key / _LIBRARY, folder / _LIBRARY):
-        if library.exists():
-            return _import(library)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RuntimeError(
-            f"gradbuf cannot create its build cache: {error}. Set TORCH_EXTENSIONS_DIR to a "
-            "writable folder."
-        ) from error
-    # The system releases this lock when its owner dies.
-    with FileLock(folder / "lock"):
-        if (folder / _LIBRARY).exists():
-            return _import(folder / _LIBRARY)
-        for leftover in folder.glob("build-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        print(
-            f"gradbuf: compiling the C++ extension for torch {torch.__version__}. "
-            "This happens once and takes a minute or two.",
-            file=sys.stderr,
-            flush=True,
-        )
-        return compile_into(folder)
+    ours, key = extension(), build_key()
+    prebuilt = _PACKAGE / PREBUILT_FOLDER / key
+    return ours.load(prebuilt if ours.file_in(prebuilt).exists() else _cache_folder() / key)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import time
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -13,135 +16,100 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from gradbuf import _C, _stages
+from gradbuf import _C, _arrival, _communicators, _devices, _stages
 from gradbuf._meeting import Meeting
 from gradbuf._stall import StallMonitor
 
 _CPU = torch.device("cpu")
 _BROADCAST_BYTES = 250 * 2**20
-# How long to try Gloo beside another back end before doing without it.
-_GLOO_CONNECT_SECONDS = 300.0
+# How long to try Gloo beside another back end. The ranks have just met, so all are there.
+_GLOO_CONNECT_SECONDS = 60.0
+# How long a process that exits gives its last collectives, which other ranks may still need.
+_DRAIN_SECONDS = 10.0
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Channel]]
 _channels = weakref.WeakKeyDictionary()
-
-
-def _backend_names(group: dist.ProcessGroup) -> dict[str, str]:
-    pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
-    return {device_type: name for device_type, name in pairs}
-
-
-def _timeout(group: dist.ProcessGroup) -> float:
-    for device in group._device_types:
-        options = getattr(_backend(group, device), "options", None)
-        if options is not None:
-            return float(options._timeout.total_seconds())
-    return c10d.default_pg_timeout.total_seconds()
-
-
-def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
-    backend = group._get_backend(device)
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the real one.
-    return getattr(backend, "wrapped_pg", backend)
+# Sets of global ranks that Gloo could not connect, each with the reason.
+_unreachable: dict[frozenset[int], str] = {}
 
 
 def check_group(group: dist.ProcessGroup, device: torch.device) -> None:
-    if device.type not in _backend_names(group):
+    if device.type not in _communicators.backend_names(group):
+        usual = dist.Backend.default_device_backend_map.get(device.type, "one that serves it")
         raise ValueError(
             f"gradbuf: the model is on {device}, but the process group's back ends are "
-            f"'{dist.get_backend_config(group)}'. Use NCCL for CUDA and Gloo for a CPU."
+            f"'{dist.get_backend_config(group)}'. Use {usual} for this device."
         )
 
 
 def meet(group: dist.ProcessGroup) -> Meeting:
-    if "fake" in _backend_names(group).values():
+    if "fake" in _communicators.backend_names(group).values():
         raise ValueError("gradbuf: the 'fake' back end is not supported: its ranks cannot agree.")
-    store = c10d._get_process_group_store(group)
-    return Meeting(store, group.rank(), dist.get_process_group_ranks(group), _timeout(group))
+    store, members = c10d._get_process_group_store(group), dist.get_process_group_ranks(group)
+    return Meeting(store, group.rank(), members, _communicators.timeout(group))
 
 
-# The groups are made by hand. new_group() needs the whole world, and with local synchronization it
-# hangs when ranks have made different numbers of groups.
-def _as_group(store: dist.Store, backend: Any, kind: Any, *device_types: str) -> dist.ProcessGroup:
-    group = dist.ProcessGroup(store, backend.rank(), backend.size())
-    group._set_default_backend(kind)
-    for device_type in device_types:
-        group._register_backend(torch.device(device_type), kind, backend)
-    return group
-
-
-def _new_gloo(
-    parent: dist.ProcessGroup, members: range, store: dist.Store, connect_seconds: float
-) -> dist.ProcessGroup:
-    backend = dist.ProcessGroupGloo(
-        store, members.index(parent.rank()), len(members), timedelta(seconds=connect_seconds)
-    )
-    group = _as_group(store, backend, dist.ProcessGroup.BackendType.GLOO, "cpu", "cuda")
-    group.set_timeout(timedelta(seconds=_timeout(parent)))
-    return group
-
-
-def _new_nccl(
-    parent: dist.ProcessGroup, store: dist.Store, device: torch.device, name: str
-) -> dist.ProcessGroup:
-    inherited = _backend(parent, device).options
-    options = dist.ProcessGroupNCCL.Options(inherited.is_high_priority_stream)
-    options._timeout = inherited._timeout
-    options.global_ranks_in_group = dist.get_process_group_ranks(parent)
-    options.group_name = c10d.GroupName(f"{parent.group_name}:{name}")
-    backend = dist.ProcessGroupNCCL(store, parent.rank(), parent.size(), options)
-    group = _as_group(store, backend, dist.ProcessGroup.BackendType.NCCL, "cuda")
-    _connect(group, torch.zeros(1, device=device))
-    return group
-
-
-def _connect(group: dist.ProcessGroup, zeros: torch.Tensor) -> None:
-    # NCCL connects each of its algorithms at first use, and blocks until every rank is there.
-    # Inside backward, that could be a rank that is waiting for us in another collective.
-    with torch.cuda.device(zeros.device):
-        group.allreduce([zeros]).wait()
-
-
-def _new_like(
-    parent: dist.ProcessGroup, device: torch.device, meeting: Meeting, name: str
-) -> dist.ProcessGroup | None:
-    store = dist.PrefixStore(name, meeting.store)
-    backend = _backend_names(parent)[device.type]
-    if backend == "gloo":
-        return _new_gloo(parent, range(parent.size()), store, _timeout(parent))
-    return _new_nccl(parent, store, device, name) if backend == "nccl" else None
-
-
-def _connect_agreements(
-    parent: dist.ProcessGroup, device: torch.device, meeting: Meeting
-) -> tuple[list[dist.ProcessGroup], torch.device]:
-    """Agreements go between hosts, since reading one from a GPU makes the host wait for it."""
-    groups, problem = [], None
+def _connect_hosts(parent: dist.ProcessGroup, meeting: Meeting) -> list[dist.ProcessGroup] | str:
+    """Returns a Gloo group for each stage of an agreement, or why there is none."""
+    members = frozenset(dist.get_process_group_ranks(parent))
+    known = (reason for ranks, reason in _unreachable.items() if ranks <= members)
+    if problem := meeting.first_problem(next(known, None)):
+        return problem
+    groups = []
     stages = _stages.partners(parent.rank(), parent.size())
+    seconds = min(_communicators.timeout(parent) / 2, _GLOO_CONNECT_SECONDS) / len(stages)
     try:
-        seconds = min(_timeout(parent) / 2, _GLOO_CONNECT_SECONDS) / len(stages)
-        for members in stages:
-            store = dist.PrefixStore(f"agreements of {members}", meeting.store)
-            groups.append(_new_gloo(parent, members, store, seconds))
+        for partners in stages:
+            store = dist.PrefixStore(f"agreements of {partners}", meeting.store)
+            groups.append(_communicators.new_gloo(parent, partners, store, seconds))
     except Exception as error:
         problem = f"rank {dist.get_rank()}: {error}"
-    problem = meeting.first_problem(problem)
-    if problem is None:
-        return groups, _CPU
-    fallback = _new_like(parent, device, meeting, "agreements-on-device")
-    if fallback is None:
+    if problem := meeting.first_problem(problem):
+        _unreachable[members] = problem
+    return problem or groups
+
+
+def _connect_devices(
+    parent: dist.ProcessGroup, device: torch.device, meeting: Meeting, problem: str
+) -> dist.ProcessGroup:
+    group = _communicators.new_like(parent, device, meeting.store, "agreements")
+    if group is None:
         raise RuntimeError(f"gradbuf: Gloo cannot connect ({problem}). Set GLOO_SOCKET_IFNAME.")
     warnings.warn(
         f"gradbuf: Gloo cannot connect ({problem}), so each sync makes the host wait for the "
-        "device. Set GLOO_SOCKET_IFNAME to an interface that all ranks reach.",
+        "device, and a backward that leaves out one of this group's wrappers overlaps nothing. "
+        "Set GLOO_SOCKET_IFNAME to an interface that all ranks reach.",
         RuntimeWarning,
         stacklevel=2,
     )
-    return [fallback], device
+    return group
+
+
+@functools.cache
+def _end_with_parents() -> None:
+    """torch has no hook for the end of a group, but ends each through one of these two methods.
+
+    Ours go first: an abort may wait for the device, and so for a bucket that only we can abort.
+    Under their own names, pybind11 does not take these functions for a subclass's overrides.
+    """
+    groups: Any = dist.ProcessGroup
+    real_shutdown, real_abort = groups.shutdown, groups.abort
+
+    def shutdown(self: dist.ProcessGroup) -> None:
+        for channel in _channels.pop(self, {}).values():
+            channel.shut_down()
+        real_shutdown(self)
+
+    def abort(self: dist.ProcessGroup) -> None:
+        for channel in _channels.pop(self, {}).values():
+            channel.abort()
+        real_abort(self)
+
+    groups.shutdown, groups.abort = shutdown, abort
 
 
 class Channel:
-    """A sequencer and its communicators. It holds no reference to a Gloo or NCCL parent group."""
+    """A sequencer and its communicators. It holds no reference to a parent whose twin it made."""
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.device = device
@@ -150,24 +118,46 @@ class Channel:
         self.parent = (lambda: None) if group is None else weakref.ref(group)
         self.buckets: dist.ProcessGroup | None = None
         self._owned: list[dist.ProcessGroup] = []
+        # Those of `_owned` that a device's library runs.
+        self._on_device: list[dist.ProcessGroup] = []
+        self._monitor: StallMonitor | None = None
         if group is None:
             self.sequencer = _C.Sequencer(device)
-            return
+        else:
+            self._connect(group)
+            _end_with_parents()
+            weakref.finalize(group, self._close_alone, os.getpid())
+
+    def _connect(self, group: dist.ProcessGroup) -> None:
         meeting = meet(group)
-        agreements, agreement_device = _connect_agreements(group, device, meeting)
+        can = _communicators.abilities(_communicators.backend_names(group)[self.device.type])
+        # Agreements go between hosts, since reading one from a GPU makes the host wait for it.
+        hosts = _connect_hosts(group, meeting)
+        on_hosts = not isinstance(hosts, str)
+        if isinstance(hosts, str):
+            agreements = [_connect_devices(group, self.device, meeting, hosts)]
+        else:
+            agreements = hosts
         # Buckets leave at moments that differ by rank, so the user's own collectives inside
         # backward must not share their communicator.
-        own = _new_like(group, device, meeting, "buckets")
+        own = _communicators.new_like(group, self.device, meeting.store, "buckets")
         self.buckets = own or group
         self._owned = agreements if own is None else [*agreements, own]
-        monitor = StallMonitor(
-            dist.PrefixStore("waiting", meeting.store),
-            self.rank,
-            self.members,
-            _timeout(group),
+        if can.waits_on_stream:
+            self._on_device = self._owned[-1:] if on_hosts else list(self._owned)
+        one_queue = meeting.first_problem("one" if _communicators.shares_one_queue(can) else None)
+        store = dist.PrefixStore("waiting", meeting.store)
+        self._monitor = StallMonitor(store, self.rank, self.members, _communicators.timeout(group))
+        self.sequencer = _C.Sequencer(
+            self.device,
+            self.buckets,
+            can,
+            agreements,
+            _communicators.abilities(dist.Backend.GLOO) if on_hosts else can,
+            _CPU if on_hosts else self.device,
+            bool(one_queue) and self.world > 1,
+            self._monitor,
         )
-        self.sequencer = _C.Sequencer(device, self.buckets, agreements, agreement_device, monitor)
-        weakref.finalize(group, self._close, os.getpid())
 
     @staticmethod
     def of(group: dist.ProcessGroup | None, device: torch.device) -> Channel:
@@ -184,18 +174,22 @@ class Channel:
         for channel in _channels.get(group, {}).values():
             channel.sequencer.abort_failed_round()
 
-    def warm_up(self, bucket_numels: Sequence[int], wire: torch.dtype, sharded: bool) -> None:
-        """Sends what backward will, for the reason that _connect() gives."""
-        if self.buckets is not None and self.buckets.name() == "nccl":
-            for numel in sorted(set(bucket_numels) - {0}):
-                self.sequencer.rehearse(
-                    torch.zeros(numel, device=self.device, dtype=torch.float32), wire, sharded
-                )
+    def follow_timeout(self) -> None:
+        """torch tells nobody when a group's timeout is changed."""
+        parent, monitor = self.parent(), self._monitor
+        if parent is None or monitor is None or not self._owned:
+            return
+        if (seconds := _communicators.timeout(parent)) != monitor.timeout:
+            monitor.timeout = seconds
+            for group in self._owned:
+                group.set_timeout(timedelta(seconds=seconds))
 
     def broadcast(self, tensors: Sequence[torch.Tensor], root: int) -> None:
         """Leaves version counters alone: a graph may have saved a tensor that is not changing."""
-        if self.world == 1 or self.buckets is None:
+        if self.world == 1:
             return
+        if self.buckets is None:
+            raise RuntimeError("gradbuf: the wrapper's process group has been destroyed.")
         targets = [tensor.data for tensor in tensors if tensor.numel() > 0]
         staged = [target.to(self.device) for target in targets]
         if staged:
@@ -204,13 +198,43 @@ class Channel:
             if copy is not target:
                 target.copy_(copy)
 
-    def _close(self, pid: int) -> None:
+    def _disconnect(self) -> tuple[bool, list[dist.ProcessGroup]]:
+        """Closes the hosts' connections, which tells the ranks that wait for this one.
+
+        Returns whether all collectives were matched, and the communicators that are left.
+        """
+        matched = self.sequencer.disconnect()
+        left, self._on_device, self._owned, self.buckets = self._on_device, [], [], None
+        return matched, left
+
+    def shut_down(self) -> None:
+        """Collective, as the parent's own shutdown is."""
+        # A gather that has failed is reported to whoever reads its weights.
+        with contextlib.suppress(RuntimeError):
+            _arrival.finish_gathers(self.sequencer)
+        matched, left = self._disconnect()
+        for group in left:
+            _communicators.end(group, together=matched)
+
+    def abort(self) -> None:
+        """From any thread. One that waits in a sync holds the sequencer's lock until it raises."""
+        assert self._monitor is not None
+        self._monitor.aborted = True
+        left, self._on_device = self._on_device, []
+        for group in left:
+            _communicators.end(group, together=False)
+        self._disconnect()
+
+    def _close_alone(self, pid: int) -> None:
+        """At exit. The other ranks may be anywhere, so nothing here is collective."""
         # A forked data loader has none of the communicators' threads.
         if os.getpid() != pid:
             return
-        matched = self.sequencer.shut_down()
-        for group in self._owned:
-            if group.name() == "nccl":
-                group.shutdown() if matched else group.abort()
-        self._owned = []
-        self.buckets = None
+        matched, left = self._disconnect()
+        self.sequencer.shut_down()
+        if matched and left and (last := _devices.event_now(self.device)) is not None:
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            while not last.query() and time.monotonic() < deadline:
+                time.sleep(0.002)
+        for group in left:
+            _communicators.end(group, together=False)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradbuf._channel import Channel
+
 Hook = Callable[[Any, "dist.GradBucket"], "torch.futures.Future[torch.Tensor]"]
 
 
@@ -34,32 +36,25 @@ class HookedTransfer:
 
 
 class CommHook:
-    def __init__(
-        self,
-        state: Any,
-        hook: Hook,
-        group: dist.ProcessGroup | None,
-        own_group: dist.ProcessGroup | None,
-    ) -> None:
+    def __init__(self, state: Any, hook: Hook, channel: Channel) -> None:
         self._state = state
         self._hook = hook
-        self._group = group
+        self._channel = channel
         # torch's own hooks are moved to the buckets' communicator, where collectives that the
         # model makes inside backward cannot come between them.
-        stock = getattr(hook, "__module__", "").startswith("torch.distributed.algorithms")
-        self._own_group = own_group if stock else None
+        self._stock = getattr(hook, "__module__", "").startswith("torch.distributed.algorithms")
 
     def _means_our_group(self, group: object) -> bool:
         named = dist.group.WORLD if group is None else group
-        return self._own_group is not None and named is self._group
+        return self._stock and named is not None and named is self._channel.parent()
 
     def _call(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         state = self._state
         if self._means_our_group(state):
-            return self._hook(self._own_group, bucket)
+            return self._hook(self._channel.buckets, bucket)
         if not self._means_our_group(getattr(state, "process_group", state)):
             return self._hook(state, bucket)
-        named, state.process_group = state.process_group, self._own_group
+        named, state.process_group = state.process_group, self._channel.buckets
         try:
             return self._hook(state, bucket)
         finally:

@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
+import warnings
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from gradbuf import _build, _channel
 from gradbuf._engine import Engine, Settings, close_family, owners, shared_error
 from gradbuf._inventory import Inventory
+
+NEWEST_TESTED_TORCH = (2, 16)
+
+
+@functools.cache
+def _warn_of_an_untested_torch() -> None:
+    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED_TORCH:
+        warnings.warn(
+            f"gradbuf: torch {torch.__version__} is newer than any that gradbuf was tested on "
+            f"({'.'.join(map(str, NEWEST_TESTED_TORCH))}), and its hooks rely on autograd's "
+            "internals. Run `make test-newest-torch` in gradbuf's source, or update gradbuf.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _superseded_by(inventory: Inventory) -> set[Engine]:
@@ -45,6 +62,7 @@ def create(
             _channel.check_group(group, inventory.device)
         superseded = _superseded_by(inventory)
         _build.load()
+        _warn_of_an_untested_torch()
     except Exception as error:
         if meeting is not None:
             meeting.first_problem(f"rank {dist.get_rank()} cannot wrap its model: {error}")

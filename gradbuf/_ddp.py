@@ -286,9 +286,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             meeting = _channel.meet(self.process_group)
             if difference := meeting.first_difference([_comm_hook.name_of(hook)]):
                 raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
-        engine.comm_hook = _comm_hook.CommHook(
-            state, hook, self.process_group, engine.channel.buckets
-        )
+        engine.comm_hook = _comm_hook.CommHook(state, hook, engine.channel)
         engine.reducer.has_comm_hook = True
 
     def join(
@@ -299,7 +297,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     ) -> contextlib.AbstractContextManager[Any]:
         """A context in which the ranks may run different numbers of steps."""
         _join.check_can_join(self._running_engine())
-        if self._running_engine().channel.buckets is None:
+        if self._running_engine().channel.parent() is None:
             return contextlib.nullcontext()
         return Join(
             [self],

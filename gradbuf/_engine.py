@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbuf import _C, _backends, _channel, _comm_hook
+from gradbuf import _C, _backends, _channel, _comm_hook, _devices
 from gradbuf._buffer import GradBuffer
-from gradbuf._inventory import Entry, Inventory, check_trainable
+from gradbuf._inventory import Entry, Inventory, check_gradient_comes_in_time, check_trainable
 from gradbuf._layout import Layout
 from gradbuf._parallel import Place
 from gradbuf._stall import name_ranks
@@ -50,6 +50,8 @@ def owner_of(param: torch.Tensor) -> Engine | None:
 
 def finish(engines: Sequence[Engine]) -> bool:
     """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined."""
+    for engine in engines:
+        engine.channel.follow_timeout()
     dense = (engine for engine in engines if not engine.settings.experts)
     return _C.Sequencer.finish([(engine.channel.sequencer, engine.reducer) for engine in dense])
 
@@ -167,7 +169,7 @@ class Engine:
         try:
             self.place([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
             channel.sequencer.add(self.reducer)
-            self._warm_up()
+            channel.sequencer.rehearse(self.reducer)
             if settings.init_sync:
                 self.broadcast_state(0, settings.init_sync_buffers)
         except BaseException:
@@ -190,16 +192,12 @@ class Engine:
         finally:
             self.buffer.release()
 
-    def _warm_up(self) -> None:
-        numels = [bucket.numel for bucket in self.buffer.buckets]
-        self.channel.warm_up(numels, self.settings.wire_dtype, self.reducer.sharded)
-
     def shard_gradients(self) -> None:
         """Collective. From now on buckets are reduce-scattered."""
         self.restore_memory()
         self.buffer.shard(stand_ins=self.settings.publishes_grad)
         _note_change()
-        self._warm_up()
+        self.channel.sequencer.rehearse(self.reducer)
 
     def shard(self) -> None:
         """Collective. Shards the gradients, and moves the weights into flat tensors."""
@@ -261,6 +259,8 @@ class Engine:
         entries = [self.inventory.entries[slot] for slot in slots]
         for entry in entries:
             check_trainable(entry)
+            if entry.direct and self.settings.publishes_grad:
+                check_gradient_comes_in_time(entry.name, entry.param)
             if id(entry.param) in owners:
                 raise shared_error(entry)
         self.buffer.place(slots)
@@ -297,6 +297,14 @@ class Engine:
         if root != self.channel.rank:
             self.inventory.unshare_saved_buffers()
         self.channel.broadcast(list(self.inventory.buffer_tensors().values()), root)
+
+    def refuse_capture(self) -> None:
+        if _devices.is_capturing(self.inventory.device):
+            raise RuntimeError(
+                "gradbuf: a training step cannot be captured in a CUDA graph, since a replay would "
+                "neither reduce nor step. Capture the model's own work alone, with "
+                "torch.cuda.make_graphed_callables() on its layers before you wrap it."
+            )
 
     def notify_join(self) -> None:
         self.on_round()

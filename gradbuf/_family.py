@@ -19,6 +19,8 @@ def before_forward(dense: Engine, module: nn.Module) -> bool:
     """Returns whether there is anything to train."""
     dense.end_aborted_step()
     dense.inventory.check_no_new_parameters(module)
+    for engine in members(dense):
+        engine.channel.follow_timeout()
     return any([e.channel.sequencer.prepare_forward(e.reducer) for e in members(dense)])
 
 

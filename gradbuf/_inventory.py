@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from gradbuf import _devices
 from gradbuf._backends import DTYPES
 
 _IGNORE_HINT = "name it in ignored_params and reduce its gradient yourself"
@@ -37,6 +38,15 @@ class BufferRef:
 
     def get(self) -> torch.Tensor | None:
         return self.owner.get(self.key)
+
+
+def check_gradient_comes_in_time(name: str, param: torch.Tensor) -> None:
+    """TransformerEngine marks the parameters whose gradient it computes after their hook."""
+    if param.requires_grad and getattr(param, "skip_backward_post_hook", False):
+        raise ValueError(
+            f"gradbuf: '{name}' has skip_backward_post_hook, so its layer would write its gradient "
+            "after the bucket has left. Build the layer without delay_wgrad_compute."
+        )
 
 
 def names_of(module: nn.Module, selection: Selection, argument: str) -> set[str]:
@@ -193,10 +203,10 @@ class Inventory:
                     f"gradbuf: '{first.name}' is on {first.param.device} but '{name}' is on "
                     f"{param.device}. Wrap each device's part of the model separately."
                 )
-        if first.param.device.type not in ("cpu", "cuda"):
+        if not _devices.is_supported(first.param.device):
             raise ValueError(
-                f"gradbuf: '{first.name}' is on {first.param.device}, and only CUDA and CPU "
-                "models are supported."
+                f"gradbuf: '{first.name}' is on {first.param.device}, and the model must be on "
+                "the CPU or on torch's accelerator."
             )
         return first.param.device
 

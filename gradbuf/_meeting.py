@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import json
-import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.distributed as dist
 
+from gradbuf import _store
 from gradbuf._stall import name_ranks, patience
 
 # How long rank 0, which may be hosting the store, stays for the others to read bad news.
@@ -22,39 +23,39 @@ class Meeting:
     def __init__(
         self, store: dist.Store, rank: int, members: Sequence[int], timeout: float
     ) -> None:
-        # Counted in the store, which may outlive a process group of the same name.
-        number = store.add(f"gradbuf/meetings/{rank}", 1)
-        self.store = dist.PrefixStore(f"gradbuf/{number}", store)
         self._rank = rank
         self._members = members
         self._patience = patience(timeout)
         self._topics = itertools.count()
+        # Counted in the store, which may outlive a process group of the same name.
+        number = self._ask(store.add, f"gradbuf/meetings/{rank}", 1)
+        self.store = dist.PrefixStore(f"gradbuf/{number}", store)
 
     def first_problem(self, problem: str | None) -> str | None:
         """Returns, on every rank, the problem of the lowest rank that has one."""
         topic = next(self._topics)
         reports = [f"{topic}/report/{rank}" for rank in range(len(self._members))]
-        self.store.set(reports[self._rank], problem or "")
+        self._ask(self.store.set, reports[self._rank], problem or "")
         if self._rank == 0:
             self._require(reports, reports)
-            found = (self.store.get(key).decode() for key in reports)
-            self.store.set(f"{topic}/verdict", next(filter(None, found), ""))
+            found = self._ask(self.store.multi_get, reports)
+            self._ask(self.store.set, f"{topic}/verdict", next(filter(None, found), ""))
         self._require([f"{topic}/verdict"], reports)
-        verdict = self.store.get(f"{topic}/verdict").decode()
+        verdict: str = self._ask(self.store.get, f"{topic}/verdict").decode()
         if verdict:
             reads = [f"{topic}/read/{rank}" for rank in range(len(self._members))]
-            self.store.set(reads[self._rank], "")
+            self._ask(self.store.set, reads[self._rank], "")
             if self._rank == 0:
-                self._wait(reads, _FAREWELL_SECONDS)
+                _store.appear(self.store, reads, _FAREWELL_SECONDS)
         return verdict or None
 
     def first_difference(self, facts: Sequence[str]) -> str | None:
         """Says, on every rank, where the lowest rank that differs from rank 0 first does."""
         key = f"{next(self._topics)}/facts"
         if self._rank == 0:
-            self.store.set(key, zlib.compress(json.dumps(facts).encode()))  # type: ignore[arg-type]
+            self._ask(self.store.set, key, zlib.compress(json.dumps(facts).encode()))
         self._require([key], [key])
-        expected = json.loads(zlib.decompress(self.store.get(key)))
+        expected = json.loads(zlib.decompress(self._ask(self.store.get, key)))
         pairs = itertools.zip_longest(expected, facts, fillvalue="nothing more")
         differences = (
             f"rank {self._members[0]} has {theirs}, but rank {self._members[self._rank]} has {ours}"
@@ -63,21 +64,17 @@ class Meeting:
         )
         return self.first_problem(next(differences, None))
 
-    def _wait(self, keys: list[str], seconds: float) -> bool:
-        # Store.wait() would be deaf to Ctrl-C.
-        deadline = time.monotonic() + seconds
-        pause = 0.0005
-        while not self.store.check(keys):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause)
-            pause = min(pause * 1.3, 0.1)
-        return True
+    def _ask(self, request: Callable[..., Any], *arguments: object) -> Any:
+        return _store.ask(lambda: request(*arguments), self._patience)
 
     def _require(self, keys: list[str], key_by_rank: list[str]) -> None:
-        if not self._wait(keys, self._patience):
+        def absent() -> list[int]:
             pairs = zip(self._members, key_by_rank, strict=False)
-            missing = [member for member, key in pairs if not self.store.check([key])]
+            return [member for member, key in pairs if not self.store.check([key])]
+
+        if not _store.appear(self.store, keys, self._patience):
+            key = f"{key_by_rank[0]}/absent"
+            missing = self._ask(_store.look_up_once, self.store, key, absent, _FAREWELL_SECONDS)
             raise RuntimeError(
                 f"gradbuf: waited {self._patience:.0f} s for "
                 f"{name_ranks(missing or self._members[:1])}. Every rank of the group must wrap "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from gradbuf import _channel
+from gradbuf import _channel, _communicators
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -108,7 +108,9 @@ def parallel_groups(
         raise ValueError(f"gradbuf: the ranks ask for different groups: {difference}.")
     data = _data_size(sizes, world.size())
 
-    device_type = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+    names = _communicators.backend_names(world).items()
+    libraries = (kind for kind, name in names if _communicators.abilities(name).waits_on_stream)
+    device_type = next(libraries, "cpu")
     mesh = init_device_mesh(
         device_type, (pipeline, data, tensor), mesh_dim_names=("pipeline", "data", "tensor")
     )

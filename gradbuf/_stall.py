@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NoReturn
 
 import torch.distributed as dist
 
+from gradbuf import _store
+
 # A rank that has waited this long says so in the store. Quicker syncs never touch it.
 _SIGN_IN_SECONDS = 0.5
 _GRACE_SECONDS = 2.0
+_REQUEST_SECONDS = 0.002
 
 
 def patience(timeout: float) -> float:
@@ -31,44 +36,53 @@ class StallMonitor:
         self._store = store
         self._rank = rank
         self._members = members
-        self._patience = patience(timeout)
-        self._grace = min(_GRACE_SECONDS, timeout / 6)
+        self.timeout = timeout
+        self.aborted = False
         self._signed_in = 0
+        self._signing_in: Future[None] | None = None
 
     def still_waiting(self, round: int, seconds: float) -> None:
-        if seconds > self._patience:
+        if self.aborted or seconds > patience(self.timeout):
             self.failed(round, f"no answer in {seconds:.0f} s")
         if seconds > _SIGN_IN_SECONDS:
             self._sign_in(round)
 
     def failed(self, round: int, cause: str) -> NoReturn:
+        if self.aborted:
+            raise RuntimeError("gradbuf: the process group was aborted during a sync.")
         raise RuntimeError(f"gradbuf: the gradient sync failed. {self._blame(round)} ({cause})")
 
     def _sign_in(self, round: int) -> None:
-        if self._signed_in != round:
+        """Does not wait: the sync may yet finish, and _blame() reports the store if it does not."""
+        if self._signed_in != round and (self._signing_in is None or self._signing_in.done()):
             self._signed_in = round
-            try:
-                self._store.set(str(self._rank), str(round))
-            except dist.DistError:
-                pass  # The sync may yet finish, and _blame() reports the store if it does not.
+            self._signing_in = _store.send(lambda: self._store.set(str(self._rank), str(round)))
 
-    def _reached(self, rank: int, round: int) -> bool:
-        return self._store.check([str(rank)]) and int(self._store.get(str(rank))) >= round
+    def _missing(self, round: int, seconds: float) -> list[int]:
+        """The others may have been told of the failure later than this rank, and get `seconds`."""
+        deadline = time.monotonic() + seconds
+        missing = list(range(len(self._members)))
+        while missing and time.monotonic() < deadline:
+            time.sleep(seconds / 20)
+            # Adding nothing reads a key that may not be there.
+            missing = [rank for rank in missing if self._store.add(str(rank), 0) < round]
+        return missing
 
     def _blame(self, round: int) -> str:
-        self._sign_in(round)
-        # The others may have been told of the failure later than this rank.
-        deadline = time.monotonic() + self._grace
-        missing = list(range(len(self._members)))
+        grace = min(_GRACE_SECONDS, self.timeout / 6)
+        seconds = 1.5 * grace + _REQUEST_SECONDS * len(self._members)
+
+        def find_missing() -> list[int] | None:
+            self._store.set(str(self._rank), str(round))
+            look_up = functools.partial(self._missing, round, grace)
+            return _store.look_up_once(self._store, f"missing from {round}", look_up, seconds)
+
         try:
-            while missing and time.monotonic() < deadline:
-                time.sleep(self._grace / 20)
-                missing = [rank for rank in missing if not self._reached(rank, round)]
+            missing = _store.ask(find_missing, seconds + grace / 2)
         except dist.DistError:
-            return (
-                "The store is gone too. Unless the launcher hosts it, rank 0 does and has exited, "
-                "so look at its output."
-            )
+            return _store.GONE
+        if missing is None:
+            return "The rank that noticed first has not said who is missing, so look at its output."
         if not missing:
             return "Every rank had reached it, so one died in the middle or the network failed."
         return (

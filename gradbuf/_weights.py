@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils import dlpack
 
-from gradbuf import _C, _layout
+from gradbuf import _C, _ipc, _layout
 from gradbuf._arrival import Arrivals, Gather
 from gradbuf._buffer import GradBuffer
 from gradbuf._channel import Channel
@@ -91,6 +91,7 @@ class WeightBuffer:
                 bounds = [at + end for at, p in parts if p.numel for end in (p.start, p.stop)]
                 shard = (min(bounds, default=0), max(bounds, default=0))
             flat = torch.zeros(numel, dtype=dtype, device=self._inventory.device)
+            _ipc.allow_sharing_parts(flat)
             for slot, offset in offsets.items():
                 self._move(slot, flat[offset : offset + numels[slot]])
             blocks.append(_Block(flat, shard))
@@ -111,7 +112,7 @@ class WeightBuffer:
 
         `changed` has the slots whose weights the step has written.
         """
-        if self._channel.buckets is None:
+        if self._channel.buckets is None and self._channel.world == 1:
             return
         order = self._in_forward_order(buckets)
         # These are small, and hold zeros meanwhile, which a reader could not tell from weights.

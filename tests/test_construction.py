@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, distribute_tensor
 
 import gradbuf
-from gradbuf import _channel
+from gradbuf import _channel, _communicators
 
 
 def dtensor(rank):
@@ -58,7 +58,7 @@ def test_parameters_on_several_devices(rank):
     module = Stack().to(rank.device)
     module.far = nn.Parameter(torch.ones(2))
     # A machine without a GPU has no second device, so there the parameter claims one.
-    other = torch.device("cpu" if rank.device.type == "cuda" else "cuda:1")
+    other = torch.device("cuda:1" if rank.device.type == "cpu" else "cpu")
     module.far.__class__ = type("Elsewhere", (nn.Parameter,), {"device": other})
     assert_refused(rank, module, ValueError, f"'far' is on {other} but 'layers.0.weight' is on")
 
@@ -246,7 +246,7 @@ def test_a_device_mesh(rank):
 
 @on_ranks(2)
 def test_agreements_do_without_a_host_connection(rank):
-    connect = _channel._new_gloo
+    connect = _communicators.new_gloo
     calls = []
 
     def first_fails_on_rank_1(*arguments):
@@ -255,7 +255,10 @@ def test_agreements_do_without_a_host_connection(rank):
             raise RuntimeError("no route")
         return calls[-1]
 
-    with mock.patch.object(_channel, "_new_gloo", first_fails_on_rank_1):
+    with (
+        mock.patch.object(_communicators, "new_gloo", first_fails_on_rank_1),
+        mock.patch.dict(_channel._unreachable),
+    ):
         with pytest.warns(RuntimeWarning, match=r"Gloo cannot connect \(rank 1: no route"):
             twins = Twins(rank, Stack(), process_group=dist.new_group())
     twins.train(lambda model, step: loss_of(model(batch(rank), [step, 4 + rank.index])).backward())

@@ -39,7 +39,7 @@ def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None
 
 
 def in_flight(module):
-    return [id(param) in _arrival._waits for param in module.parameters()]
+    return [id(param) in _arrival._gathers for param in module.parameters()]
 
 
 def saved_and_loaded(value):

@@ -2,19 +2,27 @@
 
 import pytest
 import torch
-from support.oracle import Stack, Twins, after_opening_message, batch, in_backward, loss_of, wrap
+from support.oracle import (
+    Stack,
+    Twins,
+    after_opening_message,
+    batch,
+    collectives_of,
+    in_backward,
+    loss_of,
+    wrap,
+)
 from support.ranks import on_ranks
 
 
 def collectives_before_layer_0(rank, route_of, reentrant=False, steps=4):
     """Counts at the process group itself, from a node that runs before layer 0's backward."""
     twins = Twins(rank, Stack(), "late")
-    group = twins.wrapped.process_group
     counts = []
 
     def program(model, step):
-        before = group.all_reduces
-        count = lambda: counts.append(group.all_reduces - before)  # noqa: E731
+        before = collectives_of(twins.wrapped)
+        count = lambda: counts.append(collectives_of(twins.wrapped) - before)  # noqa: E731
         x = model(batch(rank, step), [0], reentrant)
         x = in_backward(x, count) if model is twins.wrapped else x
         loss_of(model(x, route_of(step), reentrant)).backward()
@@ -78,7 +86,7 @@ def test_the_report_names_what_held_a_bucket_back(rank):
     assert model.report().syncs == 0
     loss_of(model(batch(rank), [0, 1, 2, 3, 4], reentrant=True)).backward()
     report = model.report()
-    assert (report.syncs, report.world_size, report.collectives) == (1, 2, 7)
+    assert (report.syncs, report.world_size, report.collectives) == (1, 2, 8)
     assert report.unused == ("layers.5.weight", "layers.5.bias")
     assert report.buckets[0].parameters == ("layers.5.bias", "layers.5.weight")
     assert report.buckets[0].held_back_by == "layers.5.weight"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _channel, _engine
+from gradbuf import _channel, _devices, _engine
 from gradbuf._ddp import DistributedDataParallel
 from gradbuf._parallel import Place
 
@@ -43,7 +43,8 @@ class Party:
             m._settings.place for m in model.modules() if isinstance(m, DistributedDataParallel)
         ]
         place = max(places, key=lambda p: [getattr(p, axis)[1] for axis in AXES], default=Place())
-        devices = (tensor.device for tensor in model.parameters() if tensor.is_cuda)
+        accelerators = _devices.accelerators()
+        devices = (tensor.device for tensor in model.parameters() if tensor.device in accelerators)
         return Party(group, place, next(devices, torch.device("cpu")))
 
     @property
@@ -51,8 +52,7 @@ class Party:
         return [0] if self.group is None else dist.get_process_group_ranks(self.group)
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
-        """NCCL sends objects from the current device."""
-        return torch.accelerator.device_index(self.device.index)
+        return _devices.made_current(self.device)
 
     @property
     def rank(self) -> int:

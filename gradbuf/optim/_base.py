@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gradbuf import _engine
+from gradbuf import _devices, _engine
 from gradbuf.optim import _kernels, _verdict
 from gradbuf.optim._binding import Binding, Piece, Seen
 from gradbuf.optim._scaler import LossScale, Scaler, check_positive
@@ -134,9 +134,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        device = self._binding.widest.inventory.device
-        index = device.index if device.type != "cpu" else None
-        with torch.no_grad(), torch.accelerator.device_index(index):
+        with torch.no_grad(), _devices.made_current(self._binding.widest.inventory.device):
             yield
 
     def _counts(self) -> list[Seen]:

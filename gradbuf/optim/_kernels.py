@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from gradbuf import _C
+from gradbuf import _C, _devices
 from gradbuf._backends import DTYPES, verified_or
 from gradbuf.kernels import step_reference
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
@@ -87,7 +87,9 @@ def triton() -> StepKernels:
 
 
 def native(device: torch.device) -> StepKernels:
-    return cpu() if device.type == "cpu" else triton()
+    if device.type == "cpu":
+        return cpu()
+    return triton() if _devices.triton_serves(device) else Reference()
 
 
 def verify(kernels: StepKernels, device: torch.device) -> None:
@@ -97,7 +99,7 @@ def verify(kernels: StepKernels, device: torch.device) -> None:
     wave = torch.arange(8192 + 37, dtype=torch.float32, device=device).sin()
     one = wave.new_ones(())
     coefficients = upload([[0.5, 0.99, 0.1, 0.9, 0.1, 0.01, 1.5, 1e-3]], torch.float32, device)
-    with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
+    with _devices.made_current(device):
         grads = [wave, wave[1:]]
         # The order of the additions differs, and each rounds by 2^-24.
         if not torch.allclose(kernels.norm(grads, one), Reference().norm(grads, one), rtol=1e-5):

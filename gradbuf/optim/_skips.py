@@ -7,6 +7,7 @@ import warnings
 
 import torch
 
+from gradbuf import _devices
 from gradbuf.optim._kernels import upload
 from gradbuf.optim._verdict import Verdict
 
@@ -18,7 +19,7 @@ class Skips:
         self._first_warning = self._next_warning = 1
         # In all, and in a row.
         self._counts = torch.tensor([total, 0], dtype=torch.int64, device="cpu")
-        self._unread: collections.deque[tuple[torch.Tensor, torch.cuda.Event | None]]
+        self._unread: collections.deque[tuple[torch.Tensor, torch.Event | None]]
         self._unread = collections.deque()
 
     def expect_overflows(self) -> None:
@@ -37,10 +38,8 @@ class Skips:
             self._counts = upload(self._counts.tolist(), torch.int64, device)
         self._counts += verdict.overflowed
         self._counts[1].mul_(~verdict.proceed)
-        copy, copied = self._counts.to("cpu", non_blocking=True, copy=True), None
-        if device.type == "cuda":
-            copied = torch.cuda.current_stream(device).record_event()
-        self._unread.append((copy, copied))
+        copy = self._counts.to("cpu", non_blocking=True, copy=True)
+        self._unread.append((copy, _devices.event_now(device)))
 
     def warn(self) -> None:
         while self._unread and (self._unread[0][1] is None or self._unread[0][1].query()):

@@ -91,7 +91,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         self.force_all_reduce = False
         self.overlap_param_gather_with_optimizer_step = False
         self.use_forward_hook = ddp_config.overlap_param_gather
-        self._side_stream: torch.cuda.Stream | None = None
+        self._side_stream: torch.Stream | None = None
 
         if not isinstance(module, nn.Module) or list(module.parameters()):
             self._start_engines()
@@ -208,13 +208,13 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
     def start_grad_sync(self, *unused: object) -> None:
         """Reduces what is not reduced yet. On a GPU, only finish_grad_sync() waits for it."""
         self._gathers.start_if_stale()
-        if self._engine is None or self._engine.inventory.device.type != "cuda":
+        if self._engine is None or self._engine.inventory.device.type == "cpu":
             return self._finish_sync()
         device = self._engine.inventory.device
-        self._side_stream = self._side_stream or torch.cuda.Stream(device)
+        self._side_stream = self._side_stream or torch.Stream(device)
         # For whatever has written main_grad since backward.
-        self._side_stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(self._side_stream):
+        self._side_stream.wait_stream(torch.accelerator.current_stream(device))
+        with self._side_stream:
             self._finish_sync()
 
     def finish_grad_sync(self, force_all_reduce: bool | None = False) -> None:
@@ -225,7 +225,8 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         """
         if self._side_stream is not None:
             # Keeps the optimizer from reading a bucket in flight.
-            torch.cuda.current_stream(self._side_stream.device).wait_stream(self._side_stream)
+            current = torch.accelerator.current_stream(self._side_stream.device)
+            current.wait_stream(self._side_stream)
         self._gathers.start_if_stale()
         self._finish_sync()
         # The optimizer writes weights through aliases that no guard sees.
@@ -313,8 +314,8 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         """Frees the gradients and removes every `main_grad`, until they are needed again."""
         for engine in self._engines():
             engine.drop_memory()
-        if empty_cache and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        if empty_cache and any(e.inventory.device.type != "cpu" for e in self._engines()):
+            torch.accelerator.empty_cache()
 
     def restore_grad_buffers(self, synchronize: bool = True) -> None:
         for engine in self._engines():

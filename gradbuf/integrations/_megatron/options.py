@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from gradbuf import _inventory
+
 _HONOURED = {
     *("overlap_grad_reduce", "overlap_param_gather", "align_param_gather"),
     *("use_distributed_optimizer", "bucket_size", "pad_buckets_for_high_nccl_busbw"),
@@ -35,8 +37,11 @@ _MODEL = {
     "expert_gtp_weight_remat_size": 1,
     "moe_virtual_expert_load_balance": False,
 }
-# These finish a microbatch's gradients after its backward has returned.
-_MODEL_UNDER_OVERLAP = ("defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm")
+# These finish a gradient after its parameter's hook has run, and so after its bucket has left.
+_MODEL_UNDER_OVERLAP = (
+    *("defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm"),
+    "overlap_dispatch_backward_with_experts_wgrad",
+)
 
 
 def _refusal(option: str, value: object, condition: str = "") -> ValueError:
@@ -74,5 +79,7 @@ def check(config: Any, ddp_config: Any, module: nn.Module) -> None:
         if getattr(config, name, False):
             raise _refusal(name, True, " with overlap_grad_reduce")
     for name, param in module.named_parameters():
+        if ddp_config.overlap_grad_reduce:
+            _inventory.check_gradient_comes_in_time(name, param)
         if getattr(param, "is_managed_by_layer_wise_optimizer", False):
             raise _refusal("is_managed_by_layer_wise_optimizer", True, f", which '{name}' has")

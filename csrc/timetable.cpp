@@ -1,0 +1,90 @@
+#include "timetable.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace gradbuf {
+namespace {
+
+constexpr int kHalfBits = 31;
+constexpr int64_t kHalfMask = (int64_t{1} << kHalfBits) - 1;
+
+} // namespace
+
+void Timetable::follow_running_graph(std::function<void()> at_custom_function) {
+  task_ = torch::autograd::get_current_graph_task_id();
+  std::vector<Node*> accumulators;
+  for (const auto& reducer : roster_.reducers) {
+    for (const Tap& tap : reducer->taps()) {
+      accumulators.push_back(tap.node());
+    }
+  }
+  // Never 0, which stands for no graph.
+  graph_ =
+      static_cast<int64_t>(running_graph_fingerprint(accumulators) >> (64 - 2 * kHalfBits)) | 1;
+  if (history_.graph != graph_) {
+    history_ = {graph_, {}};
+  }
+  for (const BucketRef& ref : roster_.order) {
+    first_proposed_ = std::min(first_proposed_, proposed_for(ref));
+  }
+  at_custom_function_ = std::make_shared<std::function<void()>>(std::move(at_custom_function));
+  before_each_custom_function([weak = std::weak_ptr(at_custom_function_)] {
+    if (const auto call = weak.lock()) {
+      (*call)();
+    }
+  });
+}
+
+int32_t Timetable::proposed_for(const BucketRef& ref) const {
+  const auto seen = history_.ticks.find(&ref.bucket());
+  const bool syncs = graph_ != 0 && ref.reducer->pass() == Reducer::Pass::kSync;
+  return syncs && seen != history_.ticks.end() ? seen->second : kNever;
+}
+
+// The fingerprint's halves come with their negatives, whose maximum shows their minimum.
+std::vector<int32_t> Timetable::proposal() const {
+  const auto high = static_cast<int32_t>(graph_ >> kHalfBits);
+  const auto low = static_cast<int32_t>(graph_ & kHalfMask);
+  std::vector<int32_t> values{high, -high, low, -low};
+  for (const BucketRef& ref : roster_.order) {
+    values.push_back(proposed_for(ref));
+  }
+  return values;
+}
+
+void Timetable::agree(const int32_t* maximum) {
+  if (maximum[0] == -maximum[1] && maximum[2] == -maximum[3]) {
+    const int32_t* tick = maximum + 4;
+    for (const BucketRef& ref : roster_.order) {
+      due_[&ref.bucket()] = *tick++;
+    }
+  }
+}
+
+void Timetable::passed(Stop stop, Bucket* touched) {
+  const bool ticks = stop != Stop::kOutput && torch::autograd::get_current_graph_task_id() == task_;
+  tick_ += ticks;
+  if (touched) {
+    last_gradient_[touched] = ticks ? tick_ : tick_ + 1;
+  }
+}
+
+bool Timetable::may_leave(const Bucket& bucket) const {
+  const auto due = due_.find(&bucket);
+  return due != due_.end() && due->second <= tick_;
+}
+
+void Timetable::backward_ended() {
+  for (const BucketRef& ref : roster_.order) {
+    const Bucket& bucket = ref.bucket();
+    if (ref.reducer->pass() != Reducer::Pass::kSync || bucket.firm_waits > 0) {
+      history_.ticks.erase(&bucket);
+    } else {
+      // Not 0: before the first tick, ranks may be at different outputs.
+      int32_t& tick = history_.ticks[&bucket];
+      tick = std::max({tick, last_gradient_[&bucket], 1});
+    }
+  }
+}
+
+} // namespace gradbuf
