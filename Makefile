@@ -6,23 +6,34 @@ PROGRAMS ?= 10000
 SEED ?= 0
 OUT ?= gpu-results
 
-.PHONY: demo test lint fuzz sanitize test-install test-megatron-newest bench gpu-check
+# DEVICE=sim runs the demo, the fuzzer or gpu-check on the simulated accelerator.
+ifeq ($(DEVICE),sim)
+ON_DEVICE := PYTHONPATH=tests $(BIN)/python -m simulator
+DEMO_ARGS := --ranks 2 --steps 5
+else ifeq ($(DEVICE),)
+ON_DEVICE := $(BIN)/python
+else
+$(error DEVICE is "$(DEVICE)". Give DEVICE=sim, or leave it out for this machine's own device)
+endif
+
+.PHONY: demo test lint fuzz sanitize test-install test-megatron-newest test-newest-torch bench gpu-check
 
 demo: $(READY)
-	$(BIN)/python -m gradbuf check
-	$(BIN)/python examples/two_decoders.py $(if $(TEXT),--text "$(TEXT)")
+	$(ON_DEVICE) -m gradbuf check
+	$(ON_DEVICE) examples/two_decoders.py $(DEMO_ARGS) $(if $(TEXT),--text "$(TEXT)")
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --device sim --programs 60
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*.cpp csrc/*.h
+	$(BIN)/clang-format --dry-run --Werror csrc/* tests/simulator/csrc/*
 
 fuzz: $(READY)
-	$(BIN)/python -m pytest -q -s --timeout 0 tests/test_fuzz.py --programs $(PROGRAMS) --fuzz-seed $(SEED)
+	$(BIN)/python -m pytest -q -s --timeout 0 tests/test_fuzz.py --programs $(PROGRAMS) --fuzz-seed $(SEED) $(if $(DEVICE),--device $(DEVICE))
 
 sanitize: $(READY)
 	bash scripts/sanitize.sh $(BIN)/python

@@ -3,7 +3,7 @@
 The encoder reads a passage. One decoder continues it, and the other writes the text before it,
 backwards. Each rank picks its decoder anew at every step, so each leaves other parameters unused.
 
-    python examples/two_decoders.py [--text FILE] [--steps N]
+    python examples/two_decoders.py [--text FILE] [--steps N] [--ranks N]
 
 starts a rank on every GPU, or two on the CPU. It also runs under torchrun.
 """
@@ -81,10 +81,11 @@ def sample(text: torch.Tensor, decoder: str) -> tuple[torch.Tensor, torch.Tensor
 
 def train(text: bytes, steps: int) -> None:
     device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+        device = torch.device(accelerator.type, index)
+        torch.accelerator.set_device_index(index)
+    dist.init_process_group(dist.get_default_backend_for_device(device))
     rank, world = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
     random.seed(rank)
@@ -101,7 +102,7 @@ def train(text: bytes, steps: int) -> None:
     for step in range(1, steps + 1):
         decoder = random.choice(DECODERS)
         passage, written, target = sample(data, decoder)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
             logits = model(passage, written, decoder)
         loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
         loss.backward()
@@ -109,7 +110,7 @@ def train(text: bytes, steps: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        if rank == 0 and (step in (1, steps) or step % 20 == 0):
+        if rank == 0 and (step in (1, steps) or step % max(1, steps // 10) == 0):
             buckets = model.report().buckets
             print(
                 f"step {step:>4}/{steps}  loss {loss.item():.3f}  decoder {decoder:<6}  "
@@ -134,16 +135,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="a file to train on")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--ranks", type=int, default=torch.accelerator.device_count() or 2)
     arguments = parser.parse_args()
-    if arguments.steps < 1:
-        parser.error("--steps must be positive")
+    if min(arguments.steps, arguments.ranks) < 1:
+        parser.error("--steps and --ranks must be positive")
     text = read_text(arguments.text)
     if "RANK" in os.environ:
         train(text, arguments.steps)
     else:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-        ranks = torch.cuda.device_count() or 2
-        local = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        local = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={arguments.ranks}"]
         torchrun.main([*local, *sys.argv])
 
 

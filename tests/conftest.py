@@ -1,40 +1,54 @@
 import pytest
+import simulator
 import torch
 from support.ranks import Pools
 
 from gradbuf import _build
 
+# The markers of the tests that each device leaves out.
+_LEFT_OUT = {
+    "cpu": {"accelerator", "sim", "cuda"},
+    "sim": {"host", "cuda"},
+    "cuda": {"host", "sim"},
+}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.addoption("--device", default="cpu", choices=list(_LEFT_OUT))
+    parser.addoption("--backend", help="of the ranks' group; by default the device's usual one")
     parser.addoption("--programs", type=int, default=200, help="how many programs to fuzz")
     parser.addoption("--fuzz-seed", type=int, default=0)
     parser.addoption("--other-torch", help="a version of torch to change to, by download")
 
 
+def pytest_configure(config):
+    if config.getoption("--device") == "sim":
+        simulator.install()
+
+
+def _repeats_another(item, device):
+    """An accelerator's own back end acts late, and its default kernel takes Triton's tables."""
+    setup = getattr(item, "callspec", None) and item.callspec.params.get("setup")
+    return device != "cpu" and setup in ("late", "triton")
+
+
 def pytest_collection_modifyitems(config, items):
-    absent = {"cuda" if config.getoption("--device") == "cpu" else "host"}
-    if not config.getoption("--other-torch"):
-        absent.add("other_torch")
-    left_out = [item for item in items if any(map(item.get_closest_marker, absent))]
-    config.hook.pytest_deselected(items=left_out)
+    device = config.getoption("--device")
+    absent = _LEFT_OUT[device] | (set() if config.getoption("--other-torch") else {"other_torch"})
+    left_out = {
+        item
+        for item in items
+        if any(map(item.get_closest_marker, absent)) or _repeats_another(item, device)
+    }
+    config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     items.sort(key=lambda item: getattr(item.module, "POOL", ""))
-    if config.getoption("--device") == "cuda":
-        items.sort(key=_urgency_on_a_gpu)
-
-
-def _urgency_on_a_gpu(item):
-    """`make gpu-check` may run out of time, so what only a GPU can show comes first."""
-    only_here = item.get_closest_marker("cuda") or "kernel" in item.path.name
-    # On one GPU, only a single rank uses NCCL.
-    world = getattr(item, "callspec", None) and item.callspec.params.get("world")
-    return not only_here, bool(item.get_closest_marker("heavy")), world or 2
 
 
 @pytest.fixture(scope="session")
 def device(request):
-    return torch.device("cpu" if request.config.getoption("--device") == "cpu" else "cuda:0")
+    kind = request.config.getoption("--device")
+    return torch.device(kind, None if kind == "cpu" else 0)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,9 +56,16 @@ def extension():
     return _build.load()
 
 
+@pytest.fixture(autouse=True)
+def no_hazard_in_this_process(device):
+    yield
+    if device.type == "sim":
+        simulator.assert_no_hazard()
+
+
 @pytest.fixture(scope="session")
-def pools(device):
-    pools = Pools(device.type)
+def pools(device, request):
+    pools = Pools(device.type, request.config.getoption("--backend"))
     yield pools
     pools.close()
 

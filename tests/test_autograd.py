@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from support.oracle import SETUPS, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import SETUPS, Stack, Twins, batch, collectives_of, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 @on_ranks(2)
 def test_autograd_grad_neither_writes_nor_communicates(rank):
     model = wrap(Stack().to(rank.device), "late")
-    before = model.process_group.all_reduces
+    before = collectives_of(model)
     x = batch(rank)
     grads = torch.autograd.grad(loss_of(model(x)), [x, *model.parameters()])
     assert all(grad.any() for grad in grads)
-    assert model.process_group.all_reduces == before and model.report().syncs == 0
+    assert collectives_of(model) == before and model.report().syncs == 0
     assert all(p.grad is None and not p.main_grad.any() for p in model.parameters())
 
 

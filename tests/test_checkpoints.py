@@ -30,7 +30,7 @@ RELEASED = Path(__file__).parent / "checkpoints"
 
 
 def generator_of(rank):
-    return torch.cuda if rank.device.type == "cuda" else torch
+    return torch if rank.device.type == "cpu" else torch.get_device_module(rank.device)
 
 
 @on_ranks(1, 3)

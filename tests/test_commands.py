@@ -33,7 +33,7 @@ def test_check_fails_on_a_wrong_kernel(capsys):
 def test_the_demo_learns_a_users_text_with_overlap():
     done = python("examples/two_decoders.py", "--text", "LICENSE", "--steps", "20")
     assert done.returncode == 0, done.stderr
-    first, last = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
     assert last < first - 1.5
     assert re.search(r"(\d+)/\1 buckets left before backward ended", done.stdout)
     assert "kernel back end: c++" in done.stdout and "identical weights" in done.stdout

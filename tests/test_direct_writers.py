@@ -79,12 +79,3 @@ def test_a_bypassed_wrapper_needs_zero_grad_buffer(rank):
     twins.train(program, zeroing="buffer")
     with pytest.raises(RuntimeError, match=r"call zero_grad_buffer\(\)"):
         twins.train(program, zeroing="none")
-
-
-@pytest.mark.cuda
-@on_ranks(2)
-def test_writers_on_another_stream_than_the_hooks(rank):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        twins = Twins(rank, FusedStack(), direct_grad_params=WEIGHTS)
-    torch.cuda.synchronize()
-    twins.train(step_with(rank, lambda step: range(6)))

@@ -15,6 +15,7 @@ from support.oracle import (
     Twins,
     assert_no_gradients,
     batch,
+    collectives_of,
     in_backward,
     loss_of,
     normal_step,
@@ -297,7 +298,7 @@ def test_finish_on_one_rank_alone_never_serves_a_second_step(rank):
 @on_ranks(3)
 @pytest.mark.parametrize("stage", ["construction", "sync"])
 def test_a_stall_names_the_missing_rank_within_the_timeout(rank, stage):
-    group = dist.new_group(timeout=timedelta(seconds=6), backend="gloo")
+    group = dist.new_group(timeout=timedelta(seconds=6))
     module = Stack().to(rank.device)
     model = wrap(module, process_group=group) if stage == "sync" else None
     if rank.index != 1:
@@ -327,12 +328,12 @@ def test_only_rank_0_evaluates_with_batch_norm(rank):
     for _ in range(2):
         twins.train(normal_step(rank), steps=2)
         rank.assert_same_everywhere(model.buffers())
-        before = model.process_group.all_reduces
+        before = collectives_of(model)
         if rank.index == 0:
             model.eval()(batch(rank))
             with torch.no_grad():
                 model.train()(batch(rank))
-        assert model.process_group.all_reduces == before
+        assert collectives_of(model) == before
 
 
 @on_ranks(2)

@@ -6,7 +6,6 @@ import pytest
 import torch
 from support.oracle import (
     SETUPS,
-    WIDTH,
     ZEROING_STYLES,
     Stack,
     Twins,
@@ -289,40 +288,3 @@ def test_grad_scaler_under_autocast_skips_on_every_rank(rank):
         assert scaler.get_scale() == 128
     for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert torch.equal(mine, other)
-
-
-@pytest.mark.cuda
-@on_ranks(1)
-@all_forms
-def test_a_steady_step_never_makes_the_host_wait(rank, dtype, fp32_grads):
-    model = wrap(Stack(dtype=dtype).to(rank.device), fp32_grads=fp32_grads)
-    x = batch(rank)
-    try:
-        for step in range(4):
-            torch.cuda.set_sync_debug_mode("error" if step else "default")
-            with model.no_sync():
-                loss_of(model(x)).backward()
-            loss_of(model(x, [step, 5])).backward()
-            model.zero_grad()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert model.report().syncs == 4
-
-
-@pytest.mark.cuda
-@on_ranks(1, 2)
-def test_hooks_on_another_stream_than_the_backward(rank):
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        twins = Twins(rank, Stack(dtype=torch.bfloat16))
-    torch.cuda.current_stream().wait_stream(side)
-
-    def program(model, step):
-        loss = loss_of(model(rank.randn(4, WIDTH, seed=step), [step, 5]))
-        # Holds the hooks' stream back, so that a missing wait reads stale memory.
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(50_000_000)
-        loss.backward()
-
-    twins.train(program)

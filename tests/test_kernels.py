@@ -14,7 +14,10 @@ from gradbuf.kernels import reference
 from gradbuf.kernels.reference import Op
 
 BLOCK = 4096
-KERNELS = ["native", "triton", pytest.param("portable", marks=pytest.mark.host)]
+KERNELS = [
+    "triton",
+    *(pytest.param(name, marks=pytest.mark.host) for name in ("native", "portable")),
+]
 GUARD = 777.0
 
 

@@ -61,8 +61,8 @@ class Wide(nn.Sequential):
 def bytes_in_use(device):
     gc.collect()
     return (
-        torch.cuda.memory_allocated(device)
-        if device.type == "cuda"
+        torch.accelerator.memory_allocated(device)
+        if device.type != "cpu"
         else bytes_and_objects_in_use()[0]
     )
 

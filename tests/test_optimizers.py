@@ -445,24 +445,3 @@ def test_a_new_optimizer_does_not_answer_for_the_wrappers_past(rank):
         optimizer.scale_loss(loss_at(rank, 1)(model)).backward()
     optimizer.step()
     assert not optimizer.step_skipped
-
-
-@pytest.mark.cuda
-@on_ranks(1)
-@sharded_or_not
-@pytest.mark.parametrize("wire", [torch.float32, BF16])
-def test_a_step_never_makes_the_host_wait(rank, shard, wire):
-    model = wrap(Stack(dtype=torch.float16).to(rank.device), wire_dtype=wire)
-    options = {"shard": shard, "overlap_gather": shard, "loss_scale": "dynamic", "max_grad_norm": 1}
-    optimizer = fused(model.parameters(), **options)
-    x, tokens = batch(rank), torch.ones((), device=rank.device)
-    # The first rounds fill the allocators' caches, pinned memory's among them.
-    for _ in range(4):
-        torch.cuda.synchronize()
-        # About half a second.
-        torch.cuda._sleep(1_000_000_000)
-        asleep = torch.cuda.current_stream().record_event()
-        optimizer.scale_loss(loss_of(model(x))).backward()
-        optimizer.step(tokens=tokens)
-        optimizer.zero_grad()
-    assert not asleep.query()

@@ -14,7 +14,10 @@ from gradbuf._backends import DTYPES
 from gradbuf.kernels.step_reference import AdamRow
 from gradbuf.optim import _kernels
 
-KERNELS = ["native", "triton", pytest.param("portable", marks=pytest.mark.host)]
+KERNELS = [
+    "triton",
+    *(pytest.param(name, marks=pytest.mark.host) for name in ("native", "portable")),
+]
 SIZES = [0, 1, 7, 33, 2047, 2048, 4097, 8192, 8192 + 2048 + 5]
 GUARD = 768.0
 

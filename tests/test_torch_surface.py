@@ -101,7 +101,7 @@ def test_ignored_parameters_and_buffers_stay_local(rank, way):
     assert (module.weight.grad.item(), module.bias.grad.item()) == (1 + rank.index, 1.5)
 
 
-@pytest.mark.cuda
+@pytest.mark.accelerator
 @on_ranks(1)
 def test_inputs_are_moved_to_device_ids(rank):
     model = wrap(Stack().to(rank.device), device_ids=[rank.device.index])

@@ -94,6 +94,8 @@ class LateGroup(dist.ProcessGroup):
 
 @functools.cache
 def late_group():
-    """Collective the first time."""
+    """Collective the first time. An accelerator's own back end acts late already."""
+    if "cpu:" not in dist.get_backend_config():
+        return dist.new_group()
     dist.Backend.register_backend("late", LateGroup, devices=["cpu", "cuda"])
     return dist.new_group(backend="late")

@@ -235,6 +235,16 @@ def after_opening_message(model, x):
     return model(in_backward(x, lambda: agreements.barrier().wait()), [])
 
 
+def collectives_of(model):
+    """How many all-reduces the late-acting group has seen, or collectives an accelerator's has."""
+    buckets = model._engine.channel.buckets
+    return (
+        buckets.all_reduces
+        if model.device.type == "cpu"
+        else buckets._get_backend(model.device)._get_sequence_number_for_group()
+    )
+
+
 def assert_no_gradients(model):
     for param in model.parameters():
         assert param.grad is None

@@ -1,6 +1,7 @@
 """Real ranks in processes of their own, started once and reused by all tests."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
@@ -16,8 +17,11 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import pytest
+import simulator
 import torch
 import torch.distributed as dist
+
+from support import table_twins
 
 TIMEOUT_SECONDS = 60
 LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -45,24 +49,41 @@ class Rank:
                 assert torch.equal(part, tensor)
 
 
-def _serve(index, world, device_type, port, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+def _set_up_device(index, world, device_type):
+    if device_type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        return torch.device("cpu")
+    if device_type == "sim":
+        simulator.install()
+        table_twins.install()
+    count = torch.accelerator.device_count()
+    if world > count:
+        # NCCL refuses two ranks on one card only if it takes them to be on one host.
+        os.environ["NCCL_HOSTID"] = f"rank-{index}"
+    torch.accelerator.set_device_index(index % count)
+    # The oracle needs two runs of a convolution to agree.
+    torch.backends.cudnn.deterministic = True
+    return torch.device(device_type, index % count)
+
+
+@contextlib.contextmanager
+def _failing_on_hazards(device):
+    if device.type == "sim":
+        torch.accelerator.synchronize()
+    yield
+    if device.type == "sim":
+        simulator.assert_no_hazard()
+
+
+def _serve(index, world, device_type, backend, environment, port, pipe):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
         # With more ranks than cores, Gloo's reader would preempt a sender and spin on its lock.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    backend, device = "gloo", torch.device("cpu")
-    if device_type == "cuda":
-        # NCCL wants a GPU for each rank. Gloo lets ranks share one.
-        backend = "nccl" if world <= torch.cuda.device_count() else "gloo"
-        device = torch.device("cuda", index % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        # The oracle needs two runs of a convolution to agree.
-        torch.backends.cudnn.deterministic = True
-    else:
-        os.environ["TRITON_INTERPRET"] = "1"
+    device = _set_up_device(index, world, device_type)
     dist.init_process_group(
-        backend,
+        backend or dist.get_default_backend_for_device(device),
         store=dist.TCPStore("127.0.0.1", port),
         rank=index,
         world_size=world,
@@ -73,7 +94,7 @@ def _serve(index, world, device_type, port, pipe):
         module, name, arguments = job
         try:
             function = getattr(importlib.import_module(module), name)
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _failing_on_hazards(device):
                 # Among them the fallback to the reference kernel.
                 warnings.filterwarnings("error", message="gradbuf")
                 torch.manual_seed(0)
@@ -90,13 +111,13 @@ def _serve(index, world, device_type, port, pipe):
 
 
 class Pool:
-    def __init__(self, world, device_type):
+    def __init__(self, world, *setup):
         context = multiprocessing.get_context("spawn")
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True)
         self._pipes, self._processes = [], []
         for index in range(world):
             ours, theirs = context.Pipe()
-            arguments = (index, world, device_type, self._store.port, theirs)
+            arguments = (index, world, *setup, self._store.port, theirs)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -138,16 +159,18 @@ class Pool:
 
 
 class Pools:
-    def __init__(self, device_type):
-        self._device_type = device_type
+    def __init__(self, device_type, backend=None):
+        self._setup = device_type, backend
         self._pools = {}
 
     def run(self, world, function, /, **arguments):
         """Returns each rank's result of function(rank, **arguments)."""
-        # Frameworks keep state in their processes, so a test module may name a pool in POOL.
-        key = (getattr(sys.modules[function.__module__], "POOL", None), world)
+        # Frameworks keep state in their processes, so a test module may name a pool in POOL,
+        # and give it an ENVIRONMENT.
+        module = sys.modules[function.__module__]
+        key = (getattr(module, "POOL", None), world)
         if key not in self._pools:
-            self._pools[key] = Pool(world, self._device_type)
+            self._pools[key] = Pool(world, *self._setup, getattr(module, "ENVIRONMENT", {}))
         try:
             return self._pools[key].run(function, arguments)
         except BaseException:
