@@ -89,7 +89,7 @@ Transfer Link::maximum(const at::Tensor& message) {
     return {message};
   }
   const Communicator first{agreements_[0], agreements_can_};
-  if (agreements_.size() > 1) {
+  if (relays()) {
     return track(first, message, {Relay::start(agreements_, message)});
   }
   const at::Tensor sent = agreement_device_.is_cpu()

@@ -99,6 +99,9 @@ class Link {
   bool connected() const {
     return static_cast<bool>(buckets_.group);
   }
+  bool relays() const {
+    return agreements_.size() > 1;
+  }
   // See Note [One launch order].
   bool needs_one_order() const {
     return needs_one_order_;

@@ -174,8 +174,8 @@ bool Round::send_what_is_ready() {
   while (next_ < plan_.size() && (in_order || !link_.busy())) {
     send_next(Bucket::State::kLeftAtEnd);
   }
-  // Only after the opening message, since two relays at once could overtake each other.
-  if (!opening_in_flight_ && !scheduled_.empty() && !closing_) {
+  // Two relays at once could overtake each other.
+  if (!(opening_in_flight_ && link_.relays()) && !scheduled_.empty() && !closing_) {
     agreement_.emplace(link_.world(), shapes_in(roster_));
     agreement_->set_kind(link_.rank(), kind_);
     for (size_t i = 0; i < roster_.reducers.size(); ++i) {

@@ -21,7 +21,7 @@ void Sequencer::add(const std::shared_ptr<Reducer>& reducer) {
     run_round(Kind::kFinish);
   }
   // It knows buckets by their addresses, which the new ones may have again.
-  history_ = {};
+  history_.clear();
   reducer->attach({weak_from_this(), reducer}, link_.world());
   roster_.reducers.push_back(reducer);
   // A model that is wrapped later tends to run later in forward, and so earlier in backward.
@@ -65,9 +65,8 @@ bool Sequencer::disconnect() {
   const bool matched = phase_ == Phase::kIdle || phase_ == Phase::kLocal;
   if (phase_ == Phase::kRound) {
     phase_ = Phase::kBroken;
-    broken_by_ = "it was shut down in the middle of a sync";
+    broken_by_ = "it was destroyed or aborted in the middle of a sync";
   }
-  round_.reset();
   link_.close();
   return matched;
 }
@@ -77,15 +76,21 @@ void Sequencer::shut_down() {
   disconnect();
   phase_ = Phase::kBroken;
   broken_by_ = "it was shut down";
+  round_.reset();
   for (const auto& reducer : roster_.reducers) {
     reducer->release();
   }
 }
 
-void Sequencer::check_usable(const Reducer& reducer) const {
+// Another thread may abort the group between any two entries.
+void Sequencer::check_not_broken() const {
   TORCH_CHECK(
       phase_ != Phase::kBroken,
       "gradbuf: this process group can no longer sync gradients, because ", broken_by_);
+}
+
+void Sequencer::check_usable(const Reducer& reducer) const {
+  check_not_broken();
   TORCH_CHECK(
       live(reducer),
       "gradbuf: this wrapper is no longer active: it was deleted on this or another rank, or its "
@@ -334,6 +339,7 @@ void Sequencer::resume() {
 
 // Returns whether a round is now closing.
 bool Sequencer::start_ending_backward() {
+  check_not_broken();
   if (!watch_.task_ended(*this)) {
     // On a CPU, a nested backward ends on the thread of the node that encloses it.
     TORCH_CHECK(
@@ -362,6 +368,7 @@ bool Sequencer::start_ending_backward() {
 
 template <typename Step>
 void Sequencer::or_break(Step&& step) {
+  check_not_broken();
   try {
     step();
   } catch (const std::exception& error) {

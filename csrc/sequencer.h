@@ -72,6 +72,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   class Entry;
   class Together;
 
+  void check_not_broken() const;
   void check_usable(const Reducer& reducer) const;
   void require_idle(const Reducer& reducer, const char* call);
   void recover();

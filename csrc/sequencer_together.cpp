@@ -6,6 +6,7 @@
 // dense reducer decides: whenever it has taken part in a round, so must the experts, and they drop
 // their gradients if it did.
 #include <algorithm>
+#include <limits>
 
 #include "sequencer.h"
 
@@ -68,8 +69,14 @@ class Sequencer::Together {
       sequencer.take_up_round(kind);
       return true;
     });
-    keep_if([](Sequencer& sequencer) {
+    // Experts take their turn by number too, as on the ranks that have a backward.
+    std::vector<const Sequencer*> begun;
+    keep_if([&](Sequencer& sequencer) {
+      for (const Sequencer* earlier : begun) {
+        start_experts_of(*earlier, sequencer.number_);
+      }
       sequencer.start_closing();
+      begun.push_back(&sequencer);
       return true;
     });
   }
@@ -78,7 +85,7 @@ class Sequencer::Together {
   // error.
   std::vector<Round::Outcome> close_rounds() {
     const Sequencers started = std::exchange(sequencers_, {});
-    open_ = started;
+    open_.insert(open_.end(), started.begin(), started.end());
     std::vector<Round::Outcome> outcomes;
     for (Sequencers due; !(due = with_owing(open_)).empty();) {
       const std::shared_ptr<Sequencer> sequencer = due.front();
@@ -161,7 +168,8 @@ class Sequencer::Together {
   }
 
   // By Note [Experts follow] they will be owed, and the other ranks are already sending them.
-  void start_experts_of(const Sequencer& dense) {
+  void start_experts_of(
+      const Sequencer& dense, int64_t below_number = std::numeric_limits<int64_t>::max()) {
     std::vector<Owed> coming;
     for (const Reducer* reducer : dense.round_->scheduled()) {
       for (const Member& experts : experts_of(*reducer)) {
@@ -171,8 +179,10 @@ class Sequencer::Together {
     for (const Owed& owed : coming) {
       const auto& sequencer = owed.experts.first;
       const bool met = sequencer.get() == &dense || contains(open_, sequencer) ||
-          contains(closed_, sequencer) || sequencer->phase_ == Phase::kBroken;
-      if (!met && attempt(*sequencer, [&] { start_owed_round(*sequencer, coming); })) {
+          contains(closed_, sequencer) || contains(sequencers_, sequencer) ||
+          sequencer->phase_ == Phase::kBroken;
+      if (!met && sequencer->number_ < below_number &&
+          attempt(*sequencer, [&] { start_owed_round(*sequencer, coming); })) {
         open_.push_back(sequencer);
       }
     }

@@ -5,6 +5,7 @@
 namespace gradbuf {
 namespace {
 
+constexpr size_t kMaxGraphs = 64;
 constexpr int kHalfBits = 31;
 constexpr int64_t kHalfMask = (int64_t{1} << kHalfBits) - 1;
 
@@ -21,9 +22,10 @@ void Timetable::follow_running_graph(std::function<void()> at_custom_function) {
   // Never 0, which stands for no graph.
   graph_ =
       static_cast<int64_t>(running_graph_fingerprint(accumulators) >> (64 - 2 * kHalfBits)) | 1;
-  if (history_.graph != graph_) {
-    history_ = {graph_, {}};
+  if (history_.size() >= kMaxGraphs && history_.count(graph_) == 0) {
+    history_.clear();
   }
+  history_.try_emplace(graph_);
   for (const BucketRef& ref : roster_.order) {
     first_proposed_ = std::min(first_proposed_, proposed_for(ref));
   }
@@ -36,9 +38,12 @@ void Timetable::follow_running_graph(std::function<void()> at_custom_function) {
 }
 
 int32_t Timetable::proposed_for(const BucketRef& ref) const {
-  const auto seen = history_.ticks.find(&ref.bucket());
-  const bool syncs = graph_ != 0 && ref.reducer->pass() == Reducer::Pass::kSync;
-  return syncs && seen != history_.ticks.end() ? seen->second : kNever;
+  if (graph_ == 0 || ref.reducer->pass() != Reducer::Pass::kSync) {
+    return kNever;
+  }
+  const Ticks& ticks = history_.at(graph_);
+  const auto seen = ticks.find(&ref.bucket());
+  return seen == ticks.end() ? kNever : seen->second;
 }
 
 // The fingerprint's halves come with their negatives, whose maximum shows their minimum.
@@ -75,13 +80,14 @@ bool Timetable::may_leave(const Bucket& bucket) const {
 }
 
 void Timetable::backward_ended() {
+  Ticks& ticks = history_.at(graph_);
   for (const BucketRef& ref : roster_.order) {
     const Bucket& bucket = ref.bucket();
     if (ref.reducer->pass() != Reducer::Pass::kSync || bucket.firm_waits > 0) {
-      history_.ticks.erase(&bucket);
+      ticks.erase(&bucket);
     } else {
       // Not 0: before the first tick, ranks may be at different outputs.
-      int32_t& tick = history_.ticks[&bucket];
+      int32_t& tick = ticks[&bucket];
       tick = std::max({tick, last_gradient_[&bucket], 1});
     }
   }

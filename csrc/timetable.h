@@ -10,6 +10,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <memory>
 #include <unordered_map>
 
@@ -19,11 +20,9 @@ namespace gradbuf {
 
 class Timetable final : public Pace {
  public:
-  // What one rank has seen in the latest backwards of one graph.
-  struct History {
-    int64_t graph = 0;
-    std::unordered_map<const Bucket*, int32_t> ticks;
-  };
+  using Ticks = std::unordered_map<const Bucket*, int32_t>;
+  // What one rank has seen in earlier backwards, by the graph's fingerprint.
+  using History = std::unordered_map<int64_t, Ticks>;
 
   // For a rank without a backward.
   Timetable(const Roster& roster, History& history) : roster_(roster), history_(history) {}
@@ -51,7 +50,7 @@ class Timetable final : public Pace {
   int task_ = -1;
   int64_t graph_ = 0;
   int32_t tick_ = 0, first_proposed_ = kNever;
-  std::unordered_map<const Bucket*, int32_t> due_, last_gradient_;
+  Ticks due_, last_gradient_;
 };
 
 } // namespace gradbuf

@@ -5,7 +5,7 @@ and attribute. Its module intercepts the call, for what bypasses that: extension
 
 On a GPU a wait orders one stream only, and any stream that has forked since the step may read next.
 So the guards stay until the host knows that the gather is over, or until the next step. They are
-lifted for the length of each call that has waited.
+lifted for the length of an operation, or of a compiled module's call, that has waited.
 """
 
 from __future__ import annotations
@@ -70,9 +70,9 @@ def _unguard(param: Any) -> None:
     param.__class__ = getattr(type(param), "_unguarded", type(param))
 
 
-def _guard(param: Any) -> None:
-    if not hasattr(type(param), "_unguarded"):
-        param.__class__ = _guarded(type(param))
+def _guard(param: Any, gather: Gather) -> None:
+    base = getattr(type(param), "_unguarded", type(param))
+    param.__class__ = _awaited(base) if gather.waited else _guarded(base)
 
 
 @torch._disable_dynamo
@@ -90,8 +90,8 @@ def _lift(values: Iterable[object]) -> list[object]:
 def _put_back(lifted: Iterable[object]) -> None:
     with _lock:
         for param in lifted:
-            if id(param) in _gathers:
-                _guard(param)
+            if found := _gathers.get(id(param)):
+                _guard(param, found[1])
 
 
 @contextlib.contextmanager
@@ -135,8 +135,28 @@ def _guarded(base: type) -> type:
     return Arriving
 
 
+@functools.cache
+def _awaited(base: type) -> type:
+    """Once a stream has waited, a layer may hand its weights to a compiled function."""
+    arriving: Any = _guarded(base)
+    intercept = arriving.__torch_function__
+
+    class Awaited(arriving):  # type: ignore[misc]
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if not torch.compiler.is_compiling():
+                return intercept(func, types, args, kwargs)
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+
+    return Awaited
+
+
 class _CallGuard:
     def __init__(self, module: nn.Module, params: Iterable[object]) -> None:
+        self._opaque = _is_opaque(module)
         self._module = module
         self._params = list(params)
         self._replaced = vars(module).get(_CALL)
@@ -150,12 +170,21 @@ class _CallGuard:
 
     @torch._disable_dynamo(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        lifted = _lift(self._params)
+        lifted = self._wait()
         try:
             return (self._replaced or self._module._call_impl)(*args, **kwargs)
         finally:
             _put_back(lifted)
             self._remove_if_idle()
+
+    @torch._disable_dynamo
+    def _wait(self) -> list[object]:
+        lifted = _lift(self._params)
+        if self._opaque:
+            return lifted
+        # The module's own code may change to another stream.
+        _put_back(lifted)
+        return []
 
     @torch._disable_dynamo
     def _remove_if_idle(self) -> None:
@@ -193,7 +222,7 @@ class Arrivals:
         for gather in self._pending:
             for param in gather.params:
                 _gathers[id(param)] = self, gather
-                _guard(param)
+                _guard(param, gather)
         if self._pending and module is not None:
             self._guard_calls(module, set())
 
@@ -217,7 +246,12 @@ class Arrivals:
                 self.sequencer.wait(gather.transfer)
                 gather.over = _devices.event_now(self._device)
             reader = _devices.current_stream(self._device)
-            if reader is None or gather.over is None or gather.over.query():
+            if reader is None or gather.over is None:
+                return self._end_guards(gather)
+            # A capture allows no query, and its stream has forked after the warm-up's wait.
+            if _devices.is_capturing(self._device):
+                return
+            if gather.over.query():
                 return self._end_guards(gather)
             if gather.waited and reader not in gather.waited:
                 reader.wait_event(gather.over)

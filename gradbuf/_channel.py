@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 import time
 import warnings
 import weakref
@@ -101,9 +102,12 @@ def _end_with_parents() -> None:
         real_shutdown(self)
 
     def abort(self: dist.ProcessGroup) -> None:
-        for channel in _channels.pop(self, {}).values():
+        channels = _channels.pop(self, {}).values()
+        for channel in channels:
             channel.abort()
         real_abort(self)
+        for channel in channels:
+            channel.disconnect_soon()
 
     groups.shutdown, groups.abort = shutdown, abort
 
@@ -217,13 +221,18 @@ class Channel:
             _communicators.end(group, together=matched)
 
     def abort(self) -> None:
-        """From any thread. One that waits in a sync holds the sequencer's lock until it raises."""
+        """From any thread. Makes one that waits in a sync raise."""
         assert self._monitor is not None
         self._monitor.aborted = True
         left, self._on_device = self._on_device, []
         for group in left:
             _communicators.end(group, together=False)
-        self._disconnect()
+
+    def disconnect_soon(self) -> None:
+        """A thread that waits in a comm hook may keep the sequencer's lock until the timeout."""
+        thread = threading.Thread(target=self._disconnect, daemon=True)
+        thread.start()
+        thread.join(1)
 
     def _close_alone(self, pid: int) -> None:
         """At exit. The other ranks may be anywhere, so nothing here is collective."""

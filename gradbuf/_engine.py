@@ -302,8 +302,7 @@ class Engine:
         if _devices.is_capturing(self.inventory.device):
             raise RuntimeError(
                 "gradbuf: a training step cannot be captured in a CUDA graph, since a replay would "
-                "neither reduce nor step. Capture the model's own work alone, with "
-                "torch.cuda.make_graphed_callables() on its layers before you wrap it."
+                "neither reduce nor step. Train without capture."
             )
 
     def notify_join(self) -> None:

@@ -394,10 +394,15 @@ def test_unsupported_options_are_refused_by_name(rank):
     for name in ("use_megatron_fsdp", "fp8_param_gather", "nccl_ub", "overlap_param_gather"):
         with pytest.raises(ValueError, match=f"{name}=True is not supported"):
             wrap(module, grad_reduce_in_fp32=False, **{name: True})
-    config = gpt().model_config()
-    config.defer_embedding_wgrad_compute = True
-    with pytest.raises(ValueError, match=r"defer_embedding_wgrad_compute=True .* overlap"):
-        gpt().DistributedDataParallel(config, gpt().ddp_config(**OVERLAP), module)
+    for name in ("defer_embedding_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"):
+        config = gpt().model_config()
+        setattr(config, name, True)
+        with pytest.raises(ValueError, match=f"{name}=True .* overlap"):
+            gpt().DistributedDataParallel(config, gpt().ddp_config(**OVERLAP), module)
+    delayed = Stack()
+    delayed.layers[0].bias.skip_backward_post_hook = True
+    with pytest.raises(ValueError, match=r"'layers\.0\.bias' has skip_backward_post_hook"):
+        wrap(delayed, **OVERLAP)
     with pytest.raises((ValueError, RuntimeError), match="nccl_ub=True"):
         wrap(module, nccl_ub=rank.index == 1)
     assert not any(hasattr(param, "main_grad") for param in module.parameters())

@@ -63,6 +63,7 @@ def test_syncs_without_zeroing_between_them(rank, zeroing, dtype):
     Twins(rank, module, "sharded", bucket_cap_mb=1).train(program, zeroing=zeroing)
 
 
+@pytest.mark.host
 @on_ranks(2)
 def test_buckets_are_reduce_scattered_during_backward(rank):
     model, group, counts = wrap(Stack().to(rank.device), "sharded"), late_group(), []

@@ -8,7 +8,17 @@ import weakref
 
 import pytest
 import torch
-from support.oracle import WIDTH, Stack, Twins, batch, in_backward, loss_of, normal_step, wrap
+from support.oracle import (
+    WIDTH,
+    Stack,
+    Twins,
+    batch,
+    collectives_of,
+    in_backward,
+    loss_of,
+    normal_step,
+    wrap,
+)
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -281,11 +291,11 @@ def test_torch_compile_keeps_the_overlap(rank, scope):
         bucket_cap_mb=1.5,
     )
     call = torch.compile(model, backend="aot_eager") if scope == "wrapper" else model
-    group, sent = model.process_group, []
+    sent = []
     for step in range(2):
         x = rank.randn(2, width, seed=step).requires_grad_()
-        before = group.all_reduces
-        x.register_hook(lambda grad, before=before: sent.append(group.all_reduces - before))
+        before = collectives_of(model)
+        x.register_hook(lambda grad, before=before: sent.append(collectives_of(model) - before))
         output = call(x)
         # One compiled graph would hand over all its gradients at once, after the input's.
         loss_of(output).backward()

@@ -1,6 +1,7 @@
 """Random training programs: how they are drawn, and how a rank runs one against plain autograd."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -108,6 +109,16 @@ def programs(draw):
     return Program(world, setup, tuple(models), tuple(steps), contract)
 
 
+@st.composite
+def repetitive_programs(draw):
+    """All ranks run one step again and again, and once each has a step of its own."""
+    program = draw(programs().filter(lambda program: program.world == 2))
+    first, own, *_ = program.steps
+    alike = (first.backwards_by_rank[0],) * 2
+    same = dataclasses.replace(first, backwards_by_rank=alike, toggled=frozenset())
+    return dataclasses.replace(program, steps=(same, same, same, own, same, same))
+
+
 def _build(model):
     module = Stack(DEPTH)
     module.table = nn.Embedding(DEPTH, WIDTH, sparse=True)
@@ -196,6 +207,7 @@ def run(rank, program):
             report = pair.wrapped.report()
             pair.check(synced=report.syncs > syncs_before.pop(0))
             seen |= {f"with {what}" for what in ("late", "unused") if getattr(report, what)}
+            seen |= {"with an early bucket" for bucket in report.buckets if bucket.left_early}
             pair.update()
             if step.zeroing != "never":
                 pair.zero(step.zeroing)

@@ -83,7 +83,10 @@ Tensors first_of(const std::vector<Tensors>& lists) {
 } // namespace
 
 Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> gloo)
-    : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)), stream_(new_stream()) {}
+    : Backend(gloo->getRank(), gloo->getSize()),
+      options_(gloo->getBackendOptions()),
+      gloo_(std::move(gloo)),
+      stream_(new_stream()) {}
 
 void Communicator::Wire::finish(const Work& work) const {
   while (!work->isCompleted()) {
@@ -107,8 +110,7 @@ Communicator::Work Communicator::start(
     const Tensors& writes,
     bool asynchronous,
     std::function<void(Wire&)> move_bytes) {
-  TORCH_CHECK(!*aborted_, "sim: the communicator was aborted or shut down");
-  Wire wire{gloo_, aborted_, owning_aliases(reads), owning_aliases(writes)};
+  Wire wire{gloo(), aborted_, owning_aliases(reads), owning_aliases(writes)};
   Tracker& tracker = Tracker::get();
   const int caller = current_stream();
   const c10::Stream stream =
@@ -135,14 +137,26 @@ Communicator::Work Communicator::start(
 }
 
 void Communicator::shutdown() {
-  if (!*aborted_ && !connected_.empty()) {
-    barrier({});
+  try {
+    if (!connected_.empty()) {
+      barrier({});
+    }
+  } catch (const std::exception&) {
+    // This rank or a peer has aborted.
   }
   abort();
 }
 
 void Communicator::abort() {
+  const std::lock_guard<std::mutex> lock(mutex_);
   *aborted_ = true;
+  gloo_.reset();
+}
+
+c10::intrusive_ptr<c10d::Backend> Communicator::gloo() {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  TORCH_CHECK(gloo_, "sim: the communicator was aborted or shut down");
+  return gloo_;
 }
 
 Communicator::Work Communicator::barrier(const c10d::BarrierOptions&) {

@@ -29,10 +29,10 @@ class Communicator final : public c10d::Backend {
     return "simccl";
   }
   c10::intrusive_ptr<Options> getBackendOptions() override {
-    return gloo_->getBackendOptions();
+    return options_;
   }
   void setTimeout(std::chrono::milliseconds timeout) override {
-    gloo_->setTimeout(timeout);
+    gloo()->setTimeout(timeout);
   }
   uint64_t getSequenceNumberForGroup() override {
     return started_;
@@ -80,6 +80,11 @@ class Communicator final : public c10d::Backend {
       bool asynchronous,
       std::function<void(Wire&)> move_bytes);
 
+  c10::intrusive_ptr<c10d::Backend> gloo();
+
+  c10::intrusive_ptr<Options> options_;
+  // abort() may come from any thread, and drops Gloo, whose peers then fail.
+  std::mutex mutex_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::shared_ptr<CollectiveQueue> queue_ = CollectiveQueue::for_new_communicator();
   std::shared_ptr<std::atomic<bool>> aborted_ = std::make_shared<std::atomic<bool>>(false);
