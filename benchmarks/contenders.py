@@ -36,6 +36,7 @@ class Task:
     microbatches: int = 1
     updates: bool = False
     """Whether a step ends with clipping and AdamW."""
+    autocast: torch.dtype | None = None
 
     def batches(self, step: int) -> list[Any]:
         first = step * self.microbatches
@@ -81,6 +82,12 @@ class Contender:
         local = not last and self.model is not self.module
         return self.model.no_sync() if local else contextlib.nullcontext()
 
+    def forward(self, batch: Any) -> torch.Tensor:
+        if self.task.autocast is None:
+            return self.model(batch)
+        with torch.autocast(self.task.device.type, self.task.autocast):
+            return self.model(batch)
+
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
 
@@ -101,7 +108,7 @@ class Contender:
         self.zero()
         for number, batch in enumerate(batches, 1):
             with self.microbatch(last=number == len(batches)):
-                self.backward(self.model(batch))
+                self.backward(self.forward(batch))
         self.finish()
         if self.task.updates:
             self.update()

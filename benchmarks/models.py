@@ -1,10 +1,11 @@
-"""The models whose whole steps are timed: four transformers, or the user's own."""
+"""The models whose whole steps are timed: four transformers, GPT-2, or the user's own."""
 
 from __future__ import annotations
 
 import functools
 import runpy
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,13 +20,13 @@ LAYERS, HEADS, EXPERTS = 4, 4, 8
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, heads: int = HEADS) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm, self.heads = nn.LayerNorm(width), heads
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return x + self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -111,6 +112,51 @@ def transformer(device: torch.device, kind: str, width: int, length: int) -> Wor
 
     if kind == "mixture of experts":
         return Workload(build, batch, True, functools.partial(build, run_idle=True))
+    return Workload(build, batch)
+
+
+@dataclass(frozen=True)
+class GPT2Size:
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    length: int
+    sequences: int
+
+
+class GPT2(nn.Module):
+    def __init__(self, size: GPT2Size) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(size.vocabulary, size.width)
+        self.positions = nn.Embedding(size.length, size.width)
+        self.blocks = nn.ModuleList(
+            Block(Attention(size.width, size.heads), FeedForward(size.width))
+            for _ in range(size.layers)
+        )
+        self.norm = nn.LayerNorm(size.width)
+        for table in (self.embedding, self.positions):
+            nn.init.normal_(table.weight, std=0.02)
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        tokens, targets = batch[:, :-1], batch[:, 1:]
+        x = self.embedding(tokens) + self.positions.weight
+        for block in self.blocks:
+            x = block(x, tokens)
+        logits = F.linear(self.norm(x), self.embedding.weight)
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def gpt2(device: torch.device, size: GPT2Size) -> Workload:
+    def build() -> nn.Module:
+        torch.manual_seed(0)
+        with device:
+            return GPT2(size)
+
+    def batch(number: int) -> torch.Tensor:
+        shape = (size.sequences, size.length + 1)
+        return torch.randint(size.vocabulary, shape, generator=generator_for(number)).to(device)
+
     return Workload(build, batch)
 
 

@@ -56,6 +56,7 @@ def _timeline(table: Table) -> Figure:
 def draw(tables: Sequence[Table], out: Path) -> None:
     apart = {
         "steps": "Whole steps",
+        "gpt2": "Whole steps of GPT-2",
         "slow-link": "Whole steps at 1 Gbit/s",
         "narrow-wire": "A bf16 wire against an fp32 wire, at 1 Gbit/s",
     }

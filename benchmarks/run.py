@@ -53,13 +53,15 @@ def parse_arguments() -> argparse.Namespace:
         if set(arguments.cases) - {"steps", "slow-link"}:
             parser.error("--model applies to the cases steps and slow-link only")
     arguments.cases = arguments.cases or (["steps"] if arguments.model else list(CASES))
-    arguments.cpu = arguments.cpu or not torch.cuda.is_available()
+    arguments.cpu = arguments.cpu or not torch.accelerator.is_available()
     return arguments
 
 
 def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if device.type == "sim":
+        return "SIMULATED device: these figures say nothing about a GPU"
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_name(device)
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = named[1] if named else platform.machine()
     cores, threads = len(os.sched_getaffinity(0)), torch.get_num_threads()
@@ -75,11 +77,13 @@ def as_a_rank(arguments: argparse.Namespace, folder: str | None) -> Iterator[Tab
     warnings.filterwarnings("error", message="gradbuf")
     device = torch.device("cpu")
     if not arguments.cpu:
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+        device = torch.device(
+            torch.accelerator.current_accelerator().type, int(os.environ["LOCAL_RANK"])
+        )
+        torch.accelerator.set_device_index(device.index)
     world = int(os.environ["WORLD_SIZE"])
     dist.init_process_group(
-        "gloo" if arguments.cpu else "nccl",
+        dist.get_default_backend_for_device(device),
         store=dist.FileStore(f"{folder}/store") if folder else None,
         rank=int(os.environ["RANK"]),
         world_size=world,
@@ -111,7 +115,7 @@ def with_own_ranks(arguments: argparse.Namespace) -> Iterator[Table]:
         # Agreements travel between hosts, and NCCL would go around the slow link.
         cpu = arguments.cpu or case.slow_link or name == "agreement"
         ranks = min(case.ranks, 4) if arguments.small else case.ranks
-        ranks = ranks if cpu else min(ranks, torch.cuda.device_count())
+        ranks = ranks if cpu else min(ranks, torch.accelerator.device_count())
         command = [__file__, name, *options, *["--cpu"] * cpu]
         yield from launch.run_ranks(command, ranks, case.slow_link, arguments.out / f"{name}.log")
 

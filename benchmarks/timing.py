@@ -21,8 +21,8 @@ class Setting:
     model: str | None
 
     def now_ms(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
         return 1000 * time.perf_counter()
 
     def start_together(self) -> float:

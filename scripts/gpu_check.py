@@ -1,85 +1,64 @@
-"""Runs the tests and benchmarks on CUDA: python scripts/gpu_check.py FOLDER
+"""Runs the tests and benchmarks on one GPU: python scripts/gpu_check.py FOLDER
 
-It installs nothing, stops within 8 minutes, and leaves a log of each stage in the folder.
+It installs nothing, stops within 8 minutes, and leaves summary.txt and logs.zip in the folder.
 """
 
 import argparse
+import math
 import os
 import signal
-import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-BUDGET_SECONDS = 465
-BENCHMARKS = ("kernels", "accumulate", "optimizer", "tiny")
+from checkup import archive, stages
+from checkup.plan import BACKENDS, OPTIONAL, Plan
+from checkup.summary import summarize
+
+# A worker keeps up to ten ranks alive, of which four are busy. Each has a CUDA context.
+MOST_WORKERS, CORES_A_WORKER = 4, 4
+# So that many failures do not push the verdicts off the screen.
+PRINTED_LINES = 70
 
 
-def run_stage(name: str, arguments: list[str], folder: Path, seconds: float) -> tuple[bool, str]:
-    started = time.monotonic()
-    log = folder / f"{name}.log"
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-u", *arguments],
-            cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": paths},
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            verdict = "FAILED" if process.wait(max(seconds, 0)) else "ok"
-        except subprocess.TimeoutExpired:
-            verdict = "OUT OF TIME"
-        finally:
-            stop(process)
-    line = f"{name}: {verdict} after {time.monotonic() - started:.0f} s"
-    print(line, *log.read_text().splitlines()[-12:], sep="\n    ", flush=True)
-    return verdict == "ok", line
-
-
-def stop(process: "subprocess.Popen[bytes]") -> None:
-    # An interrupt first, so that pytest prints its failures and torchrun ends its ranks.
-    for sent in (signal.SIGINT, signal.SIGKILL):
-        if process.poll() is None:
-            os.killpg(process.pid, sent)
-            try:
-                process.wait(5)
-            except subprocess.TimeoutExpired:
-                continue
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("--device", default="cuda", choices=list(BACKENDS), help="sim or cpu: a rehearsal")
+    add("--seconds", type=float, default=470, help="for the whole run")
+    add("--probe-seconds", type=float, default=60, help="for the probe; 0 forces Gloo")
+    add("--test-seconds", type=float, default=math.inf, help="for all tests; by default the rest")
+    add("--test-limit", type=float, default=60, help="seconds for one test")
+    add("--benchmark-seconds", type=float, default=130, help="reserved for the benchmarks")
+    workers = min(MOST_WORKERS, max(1, len(os.sched_getaffinity(0)) // CORES_A_WORKER))
+    add("--workers", type=int, default=workers, help="how many tests run at once")
+    add("--tests", default="", metavar="'ARGUMENTS'", help="for pytest: --tests='-k wire'")
+    add("--skip", nargs="+", default=[], choices=OPTIONAL, help="stages to leave out")
+    options = parser.parse_args()
+    if min(options.workers, options.seconds, options.test_seconds, options.test_limit) <= 0:
+        parser.error("--workers, --seconds, --test-seconds and --test-limit must be positive")
+    try:
+        options.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot create {options.folder}: {error.strerror}")
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument(
-        "--device", default="cuda", choices=["cuda", "cpu"], help="cpu: a rehearsal"
-    )
-    arguments = parser.parse_args()
-    deadline = time.monotonic() + BUDGET_SECONDS
-    probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
-    if arguments.device == "cuda" and subprocess.run(probe).returncode:
-        print(f"gpu-check: {sys.executable} has no torch that sees a GPU.", file=sys.stderr)
-        return 1
-    folder = arguments.folder.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-
-    # The tests come last, since they alone can use up the time.
-    stages = {
-        "check": ["-m", "gradbuf", "check"],
-        "benchmark": ["benchmarks/run.py", *BENCHMARKS, "--out", str(folder / "benchmark")],
-        "demo": ["examples/two_decoders.py", "--steps", "40"],
-        "tests": ["-m", "pytest", "--device", arguments.device, "-m", "not host", "--tb=short"],
-    }
-    stages["tests"] += ["--programs", "100", "--maxfail", "8", "--durations", "10"]
-    results = [
-        run_stage(name, stage, folder, deadline - time.monotonic())
-        for name, stage in stages.items()
-    ]
-    (folder / "summary.txt").write_text("".join(f"{line}\n" for _, line in results))
-    return 0 if all(passed for passed, _ in results) else 1
+    options = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stages.adopt_orphans()
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as logs:
+        plan = Plan(options, Path(logs))
+        plan.run()
+        lines = summarize(plan)
+        (options.folder / "summary.txt").write_text("\n".join(lines) + "\n")
+        archive.pack(plan.logs, options.folder / "logs.zip")
+    print("", *lines[:PRINTED_LINES], sep="\n")
+    if lines[PRINTED_LINES:]:
+        print(f"{len(lines) - PRINTED_LINES} more lines are in {options.folder / 'summary.txt'}.")
+    return 0 if plan.passed() else 1
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def outcomes(table):
 
 
 def test_the_cases_run_under_torchrun(tmp_path):
-    cases = "tiny accumulate skipped timeline optimizer slow-link kernels counts growth agreement"
+    cases = "tiny accumulate skipped timeline optimizer gpt2 slow-link kernels counts growth"
+    cases += " agreement"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = bench(tmp_path, *cases.split(), "memory", launcher=torchrun)
@@ -56,11 +57,12 @@ def test_the_cases_run_under_torchrun(tmp_path):
         tables.setdefault(table["case"], table)
     assert list(tables) == [*cases.split(), "memory"]
     assert not any(outcomes(tables["accumulate"]).values())
+    assert outcomes(tables["gpt2"])["torch DDP, bucket views"] is None
     assert outcomes(tables["skipped"])["torch DDP, static graph"] == "the graph changes"
     assert "link is your own" in outcomes(tables["slow-link"])["all contenders"]
     lanes = [span["lane"] for span in tables["timeline"]["timelines"]["gradbuf"]]
-    assert (lanes.count("backward"), lanes.count("collective")) == (24, 2)
-    assert tables["counts"]["rows"][0]["figures"] == {"launches": 1, "collectives": 2}
+    assert (lanes.count("backward"), lanes.count("collective")) == (24, 3)
+    assert tables["counts"]["rows"][0]["figures"] == {"launches": 1, "collectives": 3}
     assert {plot.name for plot in tmp_path.glob("*.png")} == {"ratios.png", "timeline.png"}
 
 

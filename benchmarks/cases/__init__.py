@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from results import Table
 from timing import Setting
 
-from cases import footprint, gradient_path, growth, kernels, optimizer, timeline, whole_steps
+from cases import footprint, gpt2, gradient_path, growth, kernels, optimizer, timeline, whole_steps
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ CASES = {
     "timeline": Case(timeline.record, 2),
     "optimizer": Case(optimizer.step, 1),
     "steps": Case(whole_steps.on_this_link, 2),
+    "gpt2": Case(gpt2.against_ddp, 2),
     "slow-link": Case(whole_steps.on_a_slow_link, 2, slow_link=True),
     "kernels": Case(kernels.against_a_copy, 1),
     "memory": Case(footprint.peak_memory, 2),
