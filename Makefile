@@ -50,12 +50,22 @@ test-megatron-newest:
 	$(VENV)-megatron/bin/python -m pip install --quiet --upgrade megatron-core
 	$(VENV)-megatron/bin/python -m pytest -q tests/test_megatron.py
 
+# Whatever pip gives today, in an environment of its own. It is a CUDA build of several GB.
+CORE_TESTS := $(addprefix tests/test_,$(addsuffix .py,autograd checkpoints comm_hooks communicators \
+	construction devices faults fuzz gathers gradients idle_ranks join one_queue optimizers overlap \
+	patterns processes sharding simulator streams wire))
+test-newest-torch:
+	$(NEWEST_PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/python -m pip install --quiet --upgrade torch --editable . pytest pytest-timeout hypothesis
+	$(VENV)-newest/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
+	$(VENV)-newest/bin/python -m pytest -q $(CORE_TESTS) --device sim --programs 60 $(ARGS)
+
 bench: $(VENV)-bench/.ready
 	$(VENV)-bench/bin/python benchmarks/run.py $(ARGS)
 
 # Offline: it uses the Python and torch that are already there.
-gpu-check:
-	$(PYTHON) scripts/gpu_check.py "$(OUT)"
+gpu-check: $(if $(DEVICE),$(READY))
+	$(if $(DEVICE),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py "$(OUT)" $(if $(DEVICE),--device $(DEVICE)) $(ARGS)
 
 $(READY): pyproject.toml setup.py scripts/setup_env.py
 	$(PYTHON) scripts/setup_env.py $(VENV)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from support.oracle import Stack, Twins, after_opening_message, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
+from support.streams import with_power_sgd
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
@@ -50,6 +51,7 @@ def test_stock_hooks_match_torch_ddp(rank, hook):
 
 
 @on_ranks(2)
+@with_power_sgd
 def test_power_sgd_matches_torch_ddp(rank):
     # One matrix, since the hook draws its random vectors in the order of a bucket's tensors.
     module = nn.Linear(24, 16).to(rank.device)
@@ -71,6 +73,7 @@ def test_power_sgd_matches_torch_ddp(rank):
 
 
 @on_ranks(2, 3)
+@with_power_sgd
 def test_power_sgd_over_many_buckets_and_uneven_routes(rank):
     model = wrap(Stack().to(rank.device))
     state = power_sgd_state()
@@ -86,6 +89,7 @@ def test_power_sgd_over_many_buckets_and_uneven_routes(rank):
 
 
 @on_ranks(2, 3)
+@pytest.mark.not_sim
 def test_a_hook_with_late_gradients_and_a_collective_in_backward(rank):
     def all_reduce():
         ones = torch.ones(128 * rank.world, device=rank.device)
@@ -124,6 +128,7 @@ def test_a_hook_sees_real_buckets_of_undivided_gradients(rank):
 
 
 @on_ranks(2)
+@with_power_sgd
 def test_power_sgd_beside_late_gradients_and_a_second_wrapper(rank):
     models = [wrap(Stack().to(rank.device)) for _ in range(3)]
     for model in models[:2]:

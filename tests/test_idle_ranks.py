@@ -9,6 +9,7 @@ import torch.distributed as dist
 from support.oracle import Stack, Twins, assert_no_gradients, batch, loss_of, wrap
 from support.ranks import on_ranks
 from support.stepping import fused
+from support.streams import with_power_sgd
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
@@ -43,6 +44,7 @@ def test_a_blocking_hook_while_a_rank_has_no_backward(rank, wrappers):
 
 
 @on_ranks(2)
+@with_power_sgd
 def test_power_sgd_under_join_matches_torch_ddp(rank):
     module, weights = nn.Linear(24, 16, bias=False).to(rank.device), []
     for wrapper in (nn.parallel.DistributedDataParallel, gradbuf.DistributedDataParallel):

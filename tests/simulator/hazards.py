@@ -46,6 +46,13 @@ def assert_no_hazard() -> None:
 
 
 @contextlib.contextmanager
+def excusing(kind: str, words: str) -> Iterator[None]:
+    """For a hazard in code that is not ours."""
+    yield
+    _found[:] = [found for found in _found if found.kind != kind or words not in found.text]
+
+
+@contextlib.contextmanager
 def no_host_waits() -> Iterator[None]:
     """In this block, it is a hazard for the host to wait for the device."""
     before = build.load().report_waits(True)

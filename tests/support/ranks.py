@@ -80,7 +80,9 @@ def _serve(index, world, device_type, backend, environment, port, pipe):
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
         # With more ranks than cores, Gloo's reader would preempt a sender and spin on its lock.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # Some sandboxes have no such policy.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     device = _set_up_device(index, world, device_type)
     dist.init_process_group(
         backend or dist.get_default_backend_for_device(device),

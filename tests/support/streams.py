@@ -36,6 +36,11 @@ def hold_up(rank):
         torch.cuda._sleep(20_000_000)
 
 
+def with_power_sgd(test):
+    """torch's hook frees its copy of a bucket while a callback's stream may still subtract it."""
+    return simulator.excusing("reuse", "by aten::sub on")(test)
+
+
 @contextlib.contextmanager
 def no_host_waits(rank):
     if rank.device.type == "sim":
