@@ -1,6 +1,7 @@
 """Layers that add their weight gradient straight into main_grad, as Megatron's fused ones do."""
 
 import pytest
+import simulator
 import torch
 from support.fused import FusedStack
 from support.oracle import ALL_SETUPS, ZEROING_STYLES, Twins, batch, loss_of
@@ -63,6 +64,7 @@ def test_an_undeclared_writer_raises(rank, route):
 
 
 @on_ranks(1)
+@simulator.excusing("race", "by aten::add_ on")
 def test_a_write_after_the_bucket_left_raises(rank):
     twins = Twins(rank, FusedStack(), direct_grad_params=WEIGHTS)
     twins.train(step_with(rank, lambda step: range(6), reentrant=True), steps=2)

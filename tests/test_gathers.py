@@ -39,7 +39,9 @@ def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None
 
 
 def in_flight(module):
-    return [id(param) in _arrival._gathers for param in module.parameters()]
+    """Whether no reader has waited for each weight yet."""
+    found = (_arrival._gathers.get(id(param)) for param in module.parameters())
+    return [pair is not None and not pair[1].waited for pair in found]
 
 
 def saved_and_loaded(value):
@@ -72,6 +74,9 @@ def test_every_reader_waits_for_the_gather(rank, reader):
     results = [WEIGHT_READERS[reader](one, batch(rank)) for one in (model, done)]
     assert_identical(*results)
     assert_identical(model.state_dict(), done.state_dict())
+    if rank.device.type != "cpu":
+        # There a guard ends at the first read after the host has seen its gather finish.
+        model.state_dict()
     assert all(type(param) is nn.Parameter for param in model.parameters())
 
 

@@ -110,6 +110,13 @@ def test_the_host_runs_ahead_of_a_busy_gpu(rank, shard):
 
 
 @on_ranks(1)
+def test_the_report_waits_for_the_sync_that_it_times(rank):
+    model = wrap(Stack().to(rank.device))
+    loss_of(model(batch(rank))).backward()
+    assert model._engine.channel.sequencer.record(model._engine.reducer).exposed_ms() > 0
+
+
+@on_ranks(1)
 def test_a_skipped_step_is_announced_once_its_count_has_arrived(rank):
     model = wrap(Stack().to(rank.device))
     optimizer = fused(model.parameters())
@@ -157,7 +164,9 @@ def test_a_writer_that_returns_no_gradient_on_another_stream_than_its_hook(rank)
     for layer in (*twins.wrapped.layers, *twins.plain.module.layers):
         layer.bias.requires_grad_(False)
     x = batch(rank)
-    twins.wrapped.layers.zero_grad()
+    # In a first backward, a writer's bucket waits for the end.
+    loss_of(twins.wrapped(x)).backward()
+    twins.wrapped.zero_grad()
     check_afterwards(rank, twins, lambda model: loss_of(model(x)).backward())
 
 

@@ -47,7 +47,7 @@ def assert_no_hazard() -> None:
 
 @contextlib.contextmanager
 def excusing(kind: str, words: str) -> Iterator[None]:
-    """For a hazard in code that is not ours."""
+    """For a hazard that a test provokes, or one in code that is not ours."""
     yield
     _found[:] = [found for found in _found if found.kind != kind or words not in found.text]
 

@@ -40,8 +40,8 @@ class HostCall {
     {
       const c10::impl::ExcludeDispatchKeyGuard below_autograd(
           c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-      op_.callBoxedForDispatchKey(
-          sparse_ ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU, stack_);
+      const auto host = sparse_ ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU;
+      op_.redispatchBoxed(c10::DispatchKeySet(host), &stack_);
     }
     follow_resizes();
     for (size_t i = first_; i < stack_.size(); ++i) {
