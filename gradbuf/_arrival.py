@@ -71,7 +71,7 @@ def _unguard(param: Any) -> None:
 
 
 def _guard(param: Any, gather: Gather) -> None:
-    base = getattr(type(param), "_unguarded", type(param))
+    base: type = getattr(type(param), "_unguarded", type(param))
     param.__class__ = _awaited(base) if gather.waited else _guarded(base)
 
 

@@ -43,11 +43,12 @@ def check_group(group: dist.ProcessGroup, device: torch.device) -> None:
         )
 
 
-def meet(group: dist.ProcessGroup) -> Meeting:
+def meet(group: dist.ProcessGroup, call: str) -> Meeting:
+    """`call` completes "Every rank must ...", as "call save_checkpoint()" does."""
     if "fake" in _communicators.backend_names(group).values():
         raise ValueError("gradbuf: the 'fake' back end is not supported: its ranks cannot agree.")
     store, members = c10d._get_process_group_store(group), dist.get_process_group_ranks(group)
-    return Meeting(store, group.rank(), members, _communicators.timeout(group))
+    return Meeting(store, group.rank(), members, _communicators.timeout(group), call)
 
 
 def _connect_hosts(parent: dist.ProcessGroup, meeting: Meeting) -> list[dist.ProcessGroup] | str:
@@ -133,7 +134,7 @@ class Channel:
             weakref.finalize(group, self._close_alone, os.getpid())
 
     def _connect(self, group: dist.ProcessGroup) -> None:
-        meeting = meet(group)
+        meeting = meet(group, "wrap its model")
         can = _communicators.abilities(_communicators.backend_names(group)[self.device.type])
         # Agreements go between hosts, since reading one from a GPU makes the host wait for it.
         hosts = _connect_hosts(group, meeting)

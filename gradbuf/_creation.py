@@ -53,7 +53,7 @@ def create(
     meeting = None
     if group is not None:
         _channel.Channel.abort_failed_rounds(group)
-        meeting = _channel.meet(group)
+        meeting = _channel.meet(group, "wrap its model")
     try:
         inventory, settings = prepare()
         if settings.init_sync_buffers:
@@ -88,7 +88,7 @@ def add_experts(
     settings = dataclasses.replace(dense.settings, experts=True)
     parent = dense.channel.parent()
     assert parent is not None
-    meeting = _channel.meet(parent)
+    meeting = _channel.meet(parent, "wrap its experts")
     try:
         experts = create(lambda: (take_inventory(), settings), group)
     except Exception as error:

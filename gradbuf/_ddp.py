@@ -283,7 +283,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if engine.comm_hook is not None:
             raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
         if self.process_group is not None:
-            meeting = _channel.meet(self.process_group)
+            meeting = _channel.meet(self.process_group, "call register_comm_hook()")
             if difference := meeting.first_difference([_comm_hook.name_of(hook)]):
                 raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
         engine.comm_hook = _comm_hook.CommHook(state, hook, engine.channel)

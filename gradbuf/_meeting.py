@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -13,71 +14,135 @@ import torch.distributed as dist
 from gradbuf import _store
 from gradbuf._stall import name_ranks, patience
 
-# How long rank 0, which may be hosting the store, stays for the others to read bad news.
+# How long rank 0, which may be hosting the store, stays for the others to read its verdict.
 _FAREWELL_SECONDS = 10.0
+
+_timeouts = itertools.count()
 
 
 class Meeting:
-    """Every rank of the group must make the same calls in the same order."""
+    """Every rank of the group must be in `call`, and ask equally often.
+
+    For each question, rank 0 posts its facts, the others report, and rank 0 posts the verdict.
+    Each key is then deleted by its writer.
+    """
 
     def __init__(
-        self, store: dist.Store, rank: int, members: Sequence[int], timeout: float
+        self, store: dist.Store, rank: int, members: Sequence[int], timeout: float, call: str
     ) -> None:
         self._rank = rank
         self._members = members
+        self._call = call
         self._patience = patience(timeout)
-        self._topics = itertools.count()
+        self._topic = 0
         # Counted in the store, which may outlive a process group of the same name.
-        number = self._ask(store.add, f"gradbuf/meetings/{rank}", 1)
-        self.store = dist.PrefixStore(f"gradbuf/{number}", store)
+        self._count = lambda step: self._ask(store.add, f"gradbuf/meetings/{rank}", step)
+        self.store = dist.PrefixStore(f"gradbuf/{self._count(1)}", store)
 
     def first_problem(self, problem: str | None) -> str | None:
         """Returns, on every rank, the problem of the lowest rank that has one."""
-        topic = next(self._topics)
-        reports = [f"{topic}/report/{rank}" for rank in range(len(self._members))]
-        self._ask(self.store.set, reports[self._rank], problem or "")
-        if self._rank == 0:
-            self._require(reports, reports)
-            found = self._ask(self.store.multi_get, reports)
-            self._ask(self.store.set, f"{topic}/verdict", next(filter(None, found), ""))
-        self._require([f"{topic}/verdict"], reports)
-        verdict: str = self._ask(self.store.get, f"{topic}/verdict").decode()
-        if verdict:
-            reads = [f"{topic}/read/{rank}" for rank in range(len(self._members))]
-            self._ask(self.store.set, reads[self._rank], "")
-            if self._rank == 0:
-                _store.appear(self.store, reads, _FAREWELL_SECONDS)
-        return verdict or None
+        return self._confer(problem, None)
 
     def first_difference(self, facts: Sequence[str]) -> str | None:
         """Says, on every rank, where the lowest rank that differs from rank 0 first does."""
-        key = f"{next(self._topics)}/facts"
-        if self._rank == 0:
-            self._ask(self.store.set, key, zlib.compress(json.dumps(facts).encode()))
-        self._require([key], [key])
-        expected = json.loads(zlib.decompress(self._ask(self.store.get, key)))
-        pairs = itertools.zip_longest(expected, facts, fillvalue="nothing more")
-        differences = (
-            f"rank {self._members[0]} has {theirs}, but rank {self._members[self._rank]} has {ours}"
-            for theirs, ours in pairs
-            if theirs != ours
+        return self._confer(None, facts)
+
+    @contextlib.contextmanager
+    def raising_together(self) -> Iterator[None]:
+        """If the block raises on any rank, all raise."""
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).removeprefix("gradbuf: ")
+            # The block's own error says more than that others did not come.
+            with contextlib.suppress(RuntimeError):
+                self.first_problem(f"rank {self._members[self._rank]} cannot {self._call}: {cause}")
+            raise
+        if problem := self.first_problem(None):
+            raise RuntimeError(f"gradbuf: {problem}")
+
+    def _confer(self, problem: str | None, facts: Sequence[str] | None) -> str | None:
+        if len(self._members) == 1:
+            return problem
+        mix_up, problem = (self._attend if self._rank else self._chair)(problem, facts)
+        self._topic += 1
+        if mix_up:
+            raise RuntimeError(f"gradbuf: {mix_up}. All ranks make these calls in one order.")
+        return problem
+
+    def _chair(self, problem: str | None, facts: Sequence[str] | None) -> list[str | None]:
+        self._post("facts", facts)
+        reports = [self._key(f"report/{rank}") for rank in range(1, len(self._members))]
+        self._require(reports, own="facts")
+        calls, problems = zip(*map(_decode, self._ask(self.store.multi_get, reports)), strict=True)
+        mix_ups = (
+            f"rank {self._members[0]} came to {self._call}, but rank {member} to {call}"
+            for member, call in zip(self._members[1:], calls, strict=True)
+            if call != self._call
         )
-        return self.first_problem(next(differences, None))
+        verdict = [next(mix_ups, None), next(filter(None, (problem, *problems)), None)]
+        self._post("verdict", verdict)
+        if _store.appear(self.store, [self._key("all have read")], _FAREWELL_SECONDS):
+            self._delete("facts", "verdict", "readers", "all have read")
+        return verdict
+
+    def _attend(self, problem: str | None, facts: Sequence[str] | None) -> list[str | None]:
+        report = f"report/{self._rank}"
+        self._require([self._key("facts")])
+        expected = self._read("facts")
+        if facts is not None and expected is not None:
+            problem = self._difference(expected, facts)
+        self._post(report, [self._call, problem])
+        self._require([self._key("verdict")], own=report)
+        verdict: list[str | None] = self._read("verdict")
+        self._delete(report)
+        if self._ask(self.store.add, self._key("readers"), 1) == len(self._members) - 1:
+            self._post("all have read", None)
+        return verdict
+
+    def _difference(self, expected: Sequence[str], facts: Sequence[str]) -> str | None:
+        first, me = self._members[0], self._members[self._rank]
+        pairs = itertools.zip_longest(expected, facts, fillvalue="nothing more")
+        found = (f"rank {first} has {a}, but rank {me} has {b}" for a, b in pairs if a != b)
+        return next(found, None)
+
+    def _key(self, name: str) -> str:
+        return f"{self._topic}/{name}"
 
     def _ask(self, request: Callable[..., Any], *arguments: object) -> Any:
         return _store.ask(lambda: request(*arguments), self._patience)
 
-    def _require(self, keys: list[str], key_by_rank: list[str]) -> None:
-        def absent() -> list[int]:
-            pairs = zip(self._members, key_by_rank, strict=False)
-            return [member for member, key in pairs if not self.store.check([key])]
+    def _post(self, name: str, value: object) -> None:
+        self._ask(self.store.set, self._key(name), zlib.compress(json.dumps(value).encode()))
 
-        if not _store.appear(self.store, keys, self._patience):
-            key = f"{key_by_rank[0]}/absent"
-            missing = self._ask(_store.look_up_once, self.store, key, absent, _FAREWELL_SECONDS)
-            raise RuntimeError(
-                f"gradbuf: waited {self._patience:.0f} s for "
-                f"{name_ranks(missing or self._members[:1])}. Every rank of the group must wrap "
-                "the same models, and register the same comm hooks, in the same order. A copy of a "
-                "wrapper counts at its first forward, unless that is under torch.no_grad()."
-            )
+    def _read(self, name: str) -> Any:
+        return _decode(self._ask(self.store.get, self._key(name)))
+
+    def _delete(self, *names: str) -> None:
+        self._ask(lambda: [self.store.delete_key(self._key(name)) for name in names])
+
+    def _absent(self) -> list[int]:
+        if not self.store.check([self._key("facts")]):
+            return []
+        others = enumerate(self._members[1:], 1)
+        return [m for rank, m in others if not self.store.check([self._key(f"report/{rank}")])]
+
+    def _require(self, keys: list[str], own: str | None = None) -> None:
+        """`own`: what this rank has posted."""
+        if _store.appear(self.store, keys, self._patience):
+            return
+        key = self._key(f"absent/{next(_timeouts)}")
+        missing = self._ask(_store.look_up_once, self.store, key, self._absent, _FAREWELL_SECONDS)
+        self._delete(*filter(None, [own]))
+        if self._topic == 0:
+            # The missing ranks have not counted this meeting, and the next must pair again.
+            self._count(-1)
+        raise RuntimeError(
+            f"gradbuf: waited {self._patience:.0f} s for "
+            f"{name_ranks(missing or self._members[:1])}. Every rank of the group must "
+            f"{self._call}, at the same point of the program."
+        )
+
+
+def _decode(value: bytes) -> Any:
+    return json.loads(zlib.decompress(value))

@@ -104,7 +104,7 @@ def parallel_groups(
     sizes = {"data": data, "tensor": tensor, "pipeline": pipeline, "expert": expert}
     # First, so that the checks below have one outcome everywhere.
     facts = [f"{name}={size!r}" for name, size in sizes.items()]
-    if difference := _channel.meet(world).first_difference(facts):
+    if difference := _channel.meet(world, "call parallel_groups()").first_difference(facts):
         raise ValueError(f"gradbuf: the ranks ask for different groups: {difference}.")
     data = _data_size(sizes, world.size())
 

@@ -14,7 +14,6 @@ from support.huggingface_ranks import hosted
 from torch import nn
 
 import gradbuf
-from gradbuf import _channel
 
 POOL = "huggingface"
 pytestmark = pytest.mark.host
@@ -258,9 +257,6 @@ def test_saving_sharded_state_on_one_rank_raises(rank, hf, tmp_path):
             pytest.raises(RuntimeError, match="not only the main process"),
         ):
             run.accelerator.save_state(tmp_path)
-    else:
-        # Later tests reuse the group, so both ranks must have counted this meeting.
-        _channel.meet(dist.group.WORLD)
     assert not any(tmp_path.iterdir())
 
 

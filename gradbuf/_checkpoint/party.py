@@ -80,7 +80,9 @@ class Party:
     @contextlib.contextmanager
     def together(self, outcome: str) -> Iterator[None]:
         """If the block raises on any rank, all raise."""
-        meeting = None if self.group is None or self.world == 1 else _channel.meet(self.group)
+        meeting = None
+        if self.group is not None and self.world > 1:
+            meeting = _channel.meet(self.group, "call save_checkpoint() or load_checkpoint()")
         try:
             yield
         except Exception as error:

@@ -160,7 +160,7 @@ class Binding:
         engine.channel.sequencer.check_idle(engine.reducer, "Building an optimizer")
         if (group := engine.channel.parent()) is not None:
             facts = [*self._facts, *self._describe_params(engine)]
-            if difference := _channel.meet(group).first_difference(facts):
+            if difference := _channel.meet(group, "build the optimizer").first_difference(facts):
                 raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
 
     def _check_fits(self, engine: Engine) -> None:

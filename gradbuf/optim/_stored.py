@@ -105,7 +105,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             if engine.channel.world == 1 or (group := engine.channel.parent()) is None:
                 continue
             try:
-                _channel.meet(group).first_problem(None)
+                _channel.meet(group, "save the optimizer's state").first_problem(None)
             except RuntimeError as error:
                 raise RuntimeError(
                     "gradbuf: not every rank came to save. The optimizer's state is sharded, so "
