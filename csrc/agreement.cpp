@@ -50,11 +50,11 @@ std::vector<int> Agreement::active_ranks() const {
 Section Agreement::section(size_t wrapper) const {
   int32_t* const flags = data() + offsets_[wrapper];
   int32_t* const updates = flags + 3;
-  int32_t* const window = updates + world_;
-  int32_t* const checksum = window + world_;
+  int32_t* const zeroings = updates + world_;
+  int32_t* const checksum = zeroings + world_;
   int32_t* const filled = checksum + world_;
   int32_t* const use = filled + wrappers_[wrapper].buckets;
-  return {flags[0], flags[1], flags[2], updates, window, checksum, filled, use};
+  return {flags[0], flags[1], flags[2], updates, zeroings, checksum, filled, use};
 }
 
 } // namespace gradbuf

@@ -16,7 +16,7 @@ struct Section {
   int32_t& retired;  // a Reducer::Life
   int32_t& left_out; // a joined rank has not listed it in its Join
   int32_t* updates;  // by rank: how often an optimizer has stepped its weights
-  int32_t* window;   // by rank: how many windows of accumulation it has begun
+  int32_t* zeroings; // by rank: how often it has zeroed its buffer, where that marks a step
   int32_t* checksum; // by rank: of the parameters' strides and the module buffers' shapes
   int32_t* filled;   // by bucket: when its last gradient came, in gradients; 0 if none did
   int32_t* use;      // by slot: a Use

@@ -13,6 +13,13 @@ namespace gradbuf {
 
 // All sequencers in a graph task share one callback, so that they end together and in one order.
 struct BackwardWatch::Task {
+  // The callback takes the sequencers away, so any that are left belong to a task that raised.
+  ~Task() {
+    for (const auto& sequencer : sequencers) {
+      sequencer->task_died(id);
+    }
+  }
+
   int id;
   std::mutex mutex;
   std::vector<std::shared_ptr<Sequencer>> sequencers;
@@ -35,7 +42,7 @@ std::shared_ptr<BackwardWatch::Task> BackwardWatch::running_task() {
   task->id = id;
   known.push_back({id, task});
   torch::autograd::Engine::get_default_engine().queue_callback(
-      [task] { Sequencer::task_ended(std::move(task->sequencers)); });
+      [task] { Sequencer::task_ended(std::exchange(task->sequencers, {})); });
   return task;
 }
 

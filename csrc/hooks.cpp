@@ -160,6 +160,25 @@ std::optional<bool> OutputMarks::sync_in_running_graph() const {
   return sync;
 }
 
+bool Feeders::differ_for_current_accumulator() {
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (std::exchange(task_, task) != task) {
+    mixed_.clear();
+    std::unordered_map<const Node*, const Node*> first;
+    for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+      for (const auto& edge : node->next_edges()) {
+        if (edge.is_valid() && edge.function->num_outputs() == 0) {
+          const Node* const other = first.emplace(edge.function.get(), node).first->second;
+          if (other != node && other->name() != node->name()) {
+            mixed_.insert(edge.function.get());
+          }
+        }
+      }
+    }
+  }
+  return mixed_.count(torch::autograd::get_current_node().get()) > 0;
+}
+
 bool running_graph_accumulates_all() {
   return torch::autograd::get_current_graph_task_exec_info()->empty();
 }

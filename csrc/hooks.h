@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <unordered_set>
 
 namespace gradbuf {
 
@@ -72,6 +73,17 @@ class OutputMarks {
 
   // Each node owns its mark, so a live mark's address cannot be another node's.
   std::vector<std::weak_ptr<const Mark>> marks_;
+};
+
+// Which kinds of node hand gradients to each accumulator. It walks each graph once, when first
+// asked.
+class Feeders {
+ public:
+  bool differ_for_current_accumulator();
+
+ private:
+  int task_ = -1;
+  std::unordered_set<const Node*> mixed_;
 };
 
 // False in torch.autograd.grad() and under `inputs=`.

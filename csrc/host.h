@@ -28,6 +28,8 @@ class WrapperHost {
   virtual ~WrapperHost() = default;
   // Gives these slots memory, through Reducer::add_bucket().
   virtual void place(const std::vector<size_t>& slots) = 0;
+  // The slot has memory of its own until then.
+  virtual void show_main_grad(size_t slot, const at::Tensor& main_grad) = 0;
   // Gives all buckets memory again, through Reducer::refill_bucket().
   virtual void restore_memory() = 0;
   // These slots' stand-ins are no longer their `.grad`. Replaces those that the user has kept.
@@ -36,6 +38,8 @@ class WrapperHost {
   virtual bool returned_dummy(size_t slot) = 0;
   virtual std::unique_ptr<StagedTransfer> run_comm_hook(std::shared_ptr<c10d::GradBucket>) = 0;
   virtual int64_t buffer_checksum() = 0;
+  // Collective. Names the buffer or the memory format that the ranks' checksums differ by.
+  virtual std::string first_difference() = 0;
   virtual void broadcast_buffers(int root) = 0;
   // Throws if the current stream is being captured into a graph.
   virtual void refuse_capture() = 0;

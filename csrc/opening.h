@@ -14,17 +14,26 @@ class Opening {
   struct Wrapper {
     int32_t wanted; // a rank wants its buckets reduced
     int32_t life;   // a Reducer::Life
+    int32_t terms;  // Reducer::step_terms
+    // Of those that are not 0, so that its maximum is their minimum.
+    int32_t inverted_terms = terms ? ~terms & kLargest : 0;
+
+    bool terms_differ() const {
+      return terms != 0 && terms != (~inverted_terms & kLargest);
+    }
   };
 
   // `proposal` is that of the round's Pace.
   Opening(Kind kind, const std::vector<Wrapper>& wrappers, const std::vector<int32_t>& proposal)
       : wrappers_(wrappers.size()),
-        message_(blank_message(static_cast<int64_t>(1 + 2 * wrappers_ + proposal.size()))) {
+        message_(blank_message(static_cast<int64_t>(1 + kFields * wrappers_ + proposal.size()))) {
     int32_t* value = message_.mutable_data_ptr<int32_t>();
     *value++ = kind == Kind::kJoined;
     for (const Wrapper& wrapper : wrappers) {
-      *value++ = wrapper.wanted;
-      *value++ = wrapper.life;
+      for (const int32_t field :
+           {wrapper.wanted, wrapper.life, wrapper.terms, wrapper.inverted_terms}) {
+        *value++ = field;
+      }
     }
     std::copy(proposal.begin(), proposal.end(), value);
   }
@@ -40,13 +49,17 @@ class Opening {
     return values()[0];
   }
   Wrapper wrapper(size_t index) const {
-    return {values()[1 + 2 * index], values()[2 + 2 * index]};
+    const int32_t* const fields = values() + 1 + kFields * index;
+    return {fields[0], fields[1], fields[2], fields[3]};
   }
   const int32_t* proposal() const {
-    return values() + 1 + 2 * wrappers_;
+    return values() + 1 + kFields * wrappers_;
   }
 
  private:
+  static constexpr size_t kFields = 4;
+  static constexpr int32_t kLargest = 0x7fffffff;
+
   const int32_t* values() const {
     return message_.const_data_ptr<int32_t>();
   }

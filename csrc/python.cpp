@@ -81,6 +81,11 @@ void bind_reducer(py::module_& module) {
       .value("NO", Reducer::Joining::kNo)
       .value("DIVIDE_BY_WORLD", Reducer::Joining::kDivideByWorld)
       .value("DIVIDE_BY_ACTIVE", Reducer::Joining::kDivideByActive);
+  py::class_<Reducer::Grads>(module, "Grads", py::module_local())
+      .def_readonly("left_local", &Reducer::Grads::left_local)
+      .def_readonly("present", &Reducer::Grads::present)
+      .def_readonly("replaced", &Reducer::Grads::replaced)
+      .def_readonly("assigned_after_zeroing", &Reducer::Grads::assigned_after_zeroing);
   py::class_<Reducer, std::shared_ptr<Reducer>> reducer(module, "Reducer");
   reducer
       .def(
@@ -104,6 +109,13 @@ void bind_reducer(py::module_& module) {
           [](Reducer& self, size_t slot, std::optional<at::Tensor> stand_in, int64_t begin,
              int64_t end) { self.slot(slot).shard({stand_in.value_or(at::Tensor()), begin, end}); })
       .def_property_readonly("backwards", &Reducer::backwards)
+      .def_property_readonly("syncs", [](const Reducer& self) { return self.record().syncs; })
+      .def_property_readonly(
+          "in_pass", [](const Reducer& self) { return self.pass() != Reducer::Pass::kNone; })
+      .def(
+          "last_backward_of",
+          [](Reducer& self, size_t slot) { return self.slot(slot).last_backward; })
+      .def("grads", &Reducer::grads)
       .def("count_update", &Reducer::count_update)
       .def_property_readonly("passes", &Reducer::passes);
   bind_flag<&Reducer::require_sync>(reducer, "require_sync");
@@ -111,6 +123,8 @@ void bind_reducer(py::module_& module) {
   bind_flag<&Reducer::has_comm_hook>(reducer, "has_comm_hook");
   bind_flag<&Reducer::has_buffers>(reducer, "has_buffers");
   bind_flag<&Reducer::sharded>(reducer, "sharded");
+  bind_flag<&Reducer::step_terms>(reducer, "step_terms");
+  bind_flag<&Reducer::step_terms_differ>(reducer, "step_terms_differ");
   bind_flag<&Reducer::joining>(reducer, "joining");
 }
 
@@ -144,6 +158,8 @@ void bind_sequencer(py::module_& module) {
       .def("zero", &Sequencer::zero, WithoutGil())
       .def("check_idle", &Sequencer::check_idle, WithoutGil())
       .def("drop_memory", &Sequencer::drop_memory, WithoutGil())
+      .def("catch_up_with_grad", &Sequencer::catch_up_with_grad, WithoutGil())
+      .def("resume_local_sums", &Sequencer::resume_local_sums, WithoutGil())
       .def_static("finish", &Sequencer::finish, WithoutGil())
       .def("abort", &Sequencer::abort, WithoutGil())
       .def("rehearse", &Sequencer::rehearse, WithoutGil())

@@ -55,6 +55,12 @@ class PythonWrapperHost final : public WrapperHost {
   void place(const std::vector<size_t>& slots) override {
     engine_.call("place", slots);
   }
+  void show_main_grad(size_t slot, const at::Tensor& main_grad) override {
+    engine_.call("show_main_grad", slot, main_grad);
+  }
+  std::string first_difference() override {
+    return engine_.call<std::string>("first_difference");
+  }
   void restore_memory() override {
     engine_.call("restore_memory");
   }

@@ -30,6 +30,13 @@ class Reducer {
     kSync,
   };
   enum class Joining { kNo, kDivideByWorld, kDivideByActive };
+  // What the `.grad`s hold between passes. The last three say whether any is so.
+  struct Grads {
+    bool left_local = false;
+    bool present = false;
+    bool replaced = false;
+    bool assigned_after_zeroing = false;
+  };
 
   // `truth` is that of all slots. `divisor`: what a sum over the ranks is divided by. `wire`: the
   // dtype in which it travels.
@@ -44,12 +51,16 @@ class Reducer {
 
   // Python sets these without the lock.
   std::atomic<bool> require_sync{true};
-  // Overrules the forward. It lasts until the next backward or forward.
+  // Overrules the forward. It lasts until the next backward, forward or finish.
   std::atomic<bool> sync_next_backward{false};
   std::atomic<bool> has_comm_hook{false};
   std::atomic<bool> has_buffers{false};
   std::atomic<bool> sharded{false};
   std::atomic<Joining> joining{Joining::kNo};
+  // A checksum of what a stepping optimizer must have in common with those of the other ranks, or
+  // 0. Each round's opening says whether the ranks that gave one differ.
+  std::atomic<int32_t> step_terms{0};
+  std::atomic<bool> step_terms_differ{false};
   // A wrapper with experts has two reducers; see Note [Experts follow].
   Route companion;
   bool experts = false;
@@ -106,18 +117,25 @@ class Reducer {
   void refuse_capture() const;
   bool trainable() const;
   bool has_unsynced_gradients() const;
+  Grads grads() const;
+  bool take_sync_request() {
+    return sync_next_backward.exchange(false);
+  }
   void prepare_forward();
   void mark_output(const at::Tensor& output, bool sync);
   void zero();
   // Call when all ranks have finished a step: `main_grad` then shows what was done to `.grad`.
   void catch_up_with_grad();
+  // Turns the results of a sync back into this rank's sums, to which the user may then add.
+  void resume_local_sums();
   // Needs no lock. Optimizers that step with no pass between them count once.
   void count_update() {
     updates_ += passes_at_update_.exchange(passes_) != passes_;
   }
   // Call on all ranks at once.
   void restart_counts() {
-    window_.restart_count();
+    zeroings_ = 0;
+    counts_next_zeroing_ = false;
     updates_ = 0;
     passes_at_update_ = passes_.load();
   }
@@ -138,6 +156,7 @@ class Reducer {
   void before_accumulate(size_t slot);
   // Returns the slot's bucket. `clock` counts the gradients of this backward.
   Bucket* after_accumulate(size_t slot, bool had_gradient, int32_t clock);
+  void put_back_grads_hidden_by(int task);
   void check_direct_writes();
   void close_locally();
   void abandon_pass();
@@ -163,10 +182,12 @@ class Reducer {
   at::ScalarType grad_dtype(size_t slot) const;
   void require_memory();
   void retire_kept_stand_ins();
-  void place_provisionally(Slot& slot);
+  void place_provisionally(size_t slot);
+  void place_unfrozen_writers();
   void open(Pass pass, bool before_any_layer);
   void expect_gradients(bool cautious);
   void check_direct_write(size_t slot);
+  void take_direct_write(size_t slot, bool had_gradient, at::Tensor& grad);
   void start_sum(Bucket& bucket, Link& link);
   void finish_sum(Bucket& bucket, Link& link);
   template <typename Used>
@@ -190,7 +211,11 @@ class Reducer {
   std::atomic<int64_t> passes_{0}, backwards_{0}, passes_at_update_{0};
   std::atomic<int32_t> updates_{0};
   OutputMarks marks_;
-  Window window_;
+  Window window_ = Window::kEmpty;
+  // Under Note [main_grad rules] no optimizer is seen, and zero() is what marks a step.
+  int32_t zeroings_ = 0;
+  bool counts_next_zeroing_ = true;
+  Feeders feeders_;
   CarriedMean carried_;
   // Whether the forecasts have seen a backward.
   bool has_history_ = false;
@@ -226,7 +251,7 @@ void Reducer::publish(Used used) {
   has_history_ = has_history_ || std::any_of(buckets_.begin(), buckets_.end(), [](const Bucket& b) {
                    return b.filled_at > 0;
                  });
-  window_.left(/*synced=*/pass_ != Pass::kLocal);
+  window_ = pass_ == Pass::kLocal ? Window::kUnsynced : Window::kSynced;
   pass_ = Pass::kNone;
 }
 

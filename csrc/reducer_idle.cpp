@@ -122,11 +122,32 @@ bool Reducer::trainable() const {
 bool Reducer::has_unsynced_gradients() const {
   if (truth_ == Truth::kMainGrad) {
     // Anything may have been written since the zeroing, with no backward.
-    return !window_.synced();
+    return window_ != Window::kSynced;
   }
   return std::any_of(slots_.begin(), slots_.end(), [this](const Slot& slot) {
-    return window_.unsynced() ? slot.has_grad() : slot.grad_replaced();
+    return window_ == Window::kUnsynced ? slot.has_grad() : slot.grad_replaced();
   });
+}
+
+Reducer::Grads Reducer::grads() const {
+  Grads grads{window_ == Window::kUnsynced};
+  for (const Slot& slot : slots_) {
+    if (slot.has_grad()) {
+      grads.present = true;
+      grads.replaced |= slot.grad_replaced();
+      grads.assigned_after_zeroing |= window_ == Window::kEmpty || slot.grad_assigned_anew();
+    }
+  }
+  return grads;
+}
+
+// A layer may add into such a parameter's `main_grad` before any hook of ours has run.
+void Reducer::place_unfrozen_writers() {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].direct() || truth_ == Truth::kMainGrad) {
+      place_provisionally(i);
+    }
+  }
 }
 
 void Reducer::prepare_forward() {
@@ -136,6 +157,7 @@ void Reducer::prepare_forward() {
   require_memory();
   retire_kept_stand_ins();
   tap_parameters();
+  place_unfrozen_writers();
   for (Slot& slot : slots_) {
     slot.prepare_for_writers(queue_);
   }
@@ -153,13 +175,22 @@ void Reducer::catch_up_with_grad() {
   }
 }
 
+void Reducer::resume_local_sums() {
+  if (window_ != Window::kUnsynced) {
+    open(Pass::kLocal, /*before_any_layer=*/true);
+    close_locally();
+  }
+}
+
 void Reducer::zero() {
   abandon_pass();
   if (life_ != Life::kLive) {
     return;
   }
   queue_.follow_training_stream();
-  window_.end(slots_);
+  zeroings_ += truth_ == Truth::kMainGrad && counts_next_zeroing_ && window_ != Window::kEmpty;
+  window_ = Window::kEmpty;
+  place_unfrozen_writers();
   carried_.clear();
   for (Slot& slot : slots_) {
     slot.param().mutable_grad().reset();

@@ -25,10 +25,13 @@ at::ScalarType Reducer::grad_dtype(size_t slot) const {
 }
 
 // A newly unfrozen parameter sums in memory of its own until the ranks agree on a bucket for it.
-void Reducer::place_provisionally(Slot& slot) {
+void Reducer::place_provisionally(size_t index) {
+  Slot& slot = slots_[index];
   const at::Tensor& param = slot.param();
-  if (!slot.placed() && slot.use() != Use::kNone && !param.is_complex()) {
-    slot.place(at::zeros({param.numel()}, param.options().dtype(at::kFloat)), 0);
+  if (!slot.placed() && !bucket_of_[index] && slot.use() != Use::kNone && !param.is_complex()) {
+    const c10::InferenceMode writable_later(false);
+    const at::Tensor memory = at::zeros({param.numel()}, param.options().dtype(at::kFloat));
+    host_->show_main_grad(index, slot.place(memory, 0));
   }
 }
 
@@ -50,17 +53,17 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   launches_at_open_ = queue_.launches();
   opening_task_ = -1;
   tap_parameters();
-  const bool was_unsynced = window_.unsynced();
-  const bool new_window = window_.enter(slots_);
+  const bool was_unsynced = std::exchange(window_, Window::kEmpty) == Window::kUnsynced;
+  counts_next_zeroing_ = true;
   retire_kept_stand_ins();
   // First for all slots: one parameter's old `.grad` may have been handed to another.
   for (Slot& slot : slots_) {
     slot.unshare_old_grad();
   }
-  for (Slot& slot : slots_) {
-    place_provisionally(slot);
-    if (slot.placed()) {
-      slot.open(queue_, before_any_layer, pass == Pass::kReading ? Shares() : shares_);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    place_provisionally(i);
+    if (slots_[i].placed()) {
+      slots_[i].open(queue_, before_any_layer, pass == Pass::kReading ? Shares() : shares_);
     }
   }
   queue_.flush();
@@ -78,7 +81,7 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   }
   if (joining != Joining::kNo && !was_unsynced) {
     carried_.remember(slots_);
-  } else if (joining != Joining::kNo && !new_window) {
+  } else if (joining != Joining::kNo) {
     carried_.drop_zeroed(slots_);
   } else {
     carried_.clear();
@@ -166,14 +169,17 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
     return nullptr;
   }
   queue_.follow_current_stream();
+  slot.last_backward = backwards_;
   at::Tensor grad = slot.unhide_grad(grad_dtype(index) != at::kFloat);
   TORCH_CHECK(
       grad.defined() || !had_gradient || !slot.param().requires_grad(),
       "gradbuf: a hook removed the .grad of '", slot.name(),
       "' before it was reduced. Stepping an optimizer inside backward is not supported.");
   if (!bucket_of_[index]) {
+    slot.direct() ? take_direct_write(index, had_gradient, grad) : check_direct_write(index);
     if (grad.defined()) {
       slot.take(grad, 1, queue_);
+      queue_.flush();
     }
     forecasts_[index].fire(torch::autograd::get_current_graph_task_id() == opening_task_);
     return nullptr;
@@ -185,14 +191,7 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
         "' after its bucket had left: nested backwards reached it later or more often than in "
         "earlier steps. Use checkpoint(..., use_reentrant=False), or no_sync() and "
         "finish_grad_sync().");
-    if (!had_gradient) {
-      // With no gradient to hand over, autograd has not made this stream wait for the layer's.
-      queue_.wait_for_training_stream();
-    }
-    slot.take_direct_write();
-    if (host_->returned_dummy(index)) {
-      grad.reset();
-    }
+    take_direct_write(index, had_gradient, grad);
   } else {
     check_direct_write(index);
     TORCH_CHECK(
@@ -223,6 +222,30 @@ Bucket* Reducer::after_accumulate(size_t index, bool had_gradient, int32_t clock
   return &bucket;
 }
 
+// Drops `grad` if it is the layer's placeholder.
+void Reducer::take_direct_write(size_t index, bool had_gradient, at::Tensor& grad) {
+  if (!had_gradient) {
+    // With no gradient to hand over, autograd has not made this stream wait for the layer's.
+    queue_.wait_for_training_stream();
+  }
+  slots_[index].take_direct_write();
+  if (host_->returned_dummy(index) && grad.defined()) {
+    TORCH_CHECK(
+        !feeders_.differ_for_current_accumulator(),
+        "gradbuf: a fused layer returned a placeholder ", "gradient for '", slots_[index].name(),
+        "', and autograd has added another operation's ",
+        "gradient to it. Set zero_out_wgrad = True on a tied weight, so that the placeholder is "
+        "zeros.");
+    grad.reset();
+  }
+}
+
+void Reducer::put_back_grads_hidden_by(int task) {
+  for (Slot& slot : slots_) {
+    slot.put_back_grad_hidden_by(task);
+  }
+}
+
 void Reducer::check_direct_write(size_t index) {
   Slot& slot = slots_[index];
   if (!slot.written_since_open()) {
@@ -230,7 +253,7 @@ void Reducer::check_direct_write(size_t index) {
   }
   TORCH_CHECK(slot.takes_direct_writes(), undeclared_write(slot));
   TORCH_CHECK(
-      !bucket_of_[index]->left(), "gradbuf: the main_grad of '", slot.name(),
+      !bucket_of_[index] || !bucket_of_[index]->left(), "gradbuf: the main_grad of '", slot.name(),
       "' was written after its bucket had left. ",
       "A layer must add into main_grad in the backward of a Function that takes the parameter.");
   slot.take_direct_write();
@@ -238,7 +261,7 @@ void Reducer::check_direct_write(size_t index) {
 
 void Reducer::check_direct_writes() {
   for (size_t i = 0; i < slots_.size(); ++i) {
-    if (bucket_of_[i]) {
+    if (slots_[i].placed()) {
       check_direct_write(i);
     }
   }
@@ -262,7 +285,7 @@ void Reducer::abandon_pass() {
   queue_.drop();
   late_.reset();
   if (pass_ != Pass::kNone) {
-    window_.left(/*synced=*/false);
+    window_ = Window::kUnsynced;
   }
   for (Slot& slot : slots_) {
     slot.forget();

@@ -116,7 +116,7 @@ void Reducer::describe(const Section& section, int rank, Kind kind) {
   // Experts may get no gradient in a window. Their dense reducer compares the ranks' steps.
   if (!experts) {
     section.updates[rank] = updates_;
-    section.window[rank] = window_.next(slots_);
+    section.zeroings[rank] = zeroings_;
   }
   size_t checksum = has_buffers ? host_->buffer_checksum() : 0;
   for (size_t i = 0; i < slots_.size(); ++i) {

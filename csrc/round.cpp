@@ -63,7 +63,7 @@ Round::Round(
       reducer->host().notify_join();
     }
     const bool syncs = reducer->pass() == Reducer::Pass::kSync;
-    wrappers.push_back({syncs, static_cast<int32_t>(reducer->life())});
+    wrappers.push_back({syncs, static_cast<int32_t>(reducer->life()), reducer->step_terms});
     if (syncs) {
       wanted.push_back(reducer.get());
     }
@@ -91,6 +91,7 @@ void Round::read_opening(bool in_backward) {
   for (size_t i = 0; i < roster_.reducers.size(); ++i) {
     const Opening::Wrapper wrapper = opening_->wrapper(i);
     check_not_deleted(wrapper.wanted, wrapper.life);
+    roster_.reducers[i]->step_terms_differ = wrapper.terms_differ();
     if (wrapper.wanted && !is_scheduled(*roster_.reducers[i])) {
       unscheduled.push_back(roster_.reducers[i].get());
     }
@@ -186,7 +187,7 @@ bool Round::send_what_is_ready() {
   return opening_in_flight_ || next_ < plan_.size() || link_.busy();
 }
 
-std::string Round::disagreement(const Section& section) const {
+std::string Round::disagreement(Reducer& reducer, const Section& section) const {
   if (section.retired) {
     return "";
   }
@@ -197,24 +198,26 @@ std::string Round::disagreement(const Section& section) const {
            "List every wrapper of the process group in one Join." +
         dropped;
   }
-  if (const std::string windows = spread(section.window, active); !windows.empty()) {
-    return "gradbuf: the ranks are in different steps. Steps taken: " + windows +
-        ". A rank that is ahead used or zeroed its gradients without a sync that the others made, "
-        "for example under no_sync(), and its weights may differ." +
+  if (const std::string zeroings = spread(section.zeroings, active); !zeroings.empty()) {
+    return "gradbuf: the ranks are in different steps. Calls of zero_grad_buffer(): " + zeroings +
+        ". A rank that is ahead zeroed its gradients without a sync that the others made, and its "
+        "weights may differ." +
         dropped;
   }
   if (const std::string updates = spread(section.updates, active); !updates.empty()) {
     return "gradbuf: the ranks are in different steps, and their weights differ. Optimizer steps "
            "taken: " +
         updates +
-        ". A rank skipped one, or ran a backward that the others did not. "
+        ". A rank skipped one, made one under no_sync(), or ran a backward that the others did "
+        "not. "
         "For gradients on one rank alone, use torch.autograd.grad()." +
         dropped;
   }
-  if (const std::string sums = spread(section.checksum, active); !sums.empty()) {
+  if (!spread(section.checksum, active).empty()) {
     return "gradbuf: a module buffer's shape or dtype, or a parameter's memory format, has changed "
-           "on some ranks only. Checksums: " +
-        sums + ". Name a buffer that may differ in ignored_params." + dropped;
+           "on some ranks only: " +
+        reducer.host().first_difference() + ". Name a buffer that may differ in ignored_params." +
+        dropped;
   }
   return "";
 }
@@ -320,7 +323,7 @@ Round::Outcome Round::settle() {
         unscheduled.push_back(reducer);
       }
       if (outcome.fault.empty()) {
-        outcome.fault = disagreement(section);
+        outcome.fault = disagreement(*reducer, section);
       }
     }
   }

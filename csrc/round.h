@@ -73,7 +73,7 @@ class Round {
   void send_next(Bucket::State when);
   void collect(bool waiting);
   Outcome settle();
-  std::string disagreement(const Section& section) const;
+  std::string disagreement(Reducer& reducer, const Section& section) const;
   void learn_order();
   void schedule_new_buckets(Reducer& reducer, const Section& section);
   void end_passes();

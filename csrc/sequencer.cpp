@@ -174,6 +174,18 @@ void Sequencer::drop_memory(Reducer& reducer) {
   reducer.drop_memory();
 }
 
+void Sequencer::catch_up_with_grad(Reducer& reducer) {
+  const Entry entry(*this);
+  require_idle(reducer, "optimizer.step()");
+  reducer.catch_up_with_grad();
+}
+
+void Sequencer::resume_local_sums(Reducer& reducer) {
+  const Entry entry(*this);
+  require_idle(reducer, "Adding to a sharded .grad");
+  reducer.resume_local_sums();
+}
+
 void Sequencer::rehearse(Reducer& reducer) {
   const Entry entry(*this);
   reducer.rehearse(link_);
@@ -335,6 +347,17 @@ void Sequencer::reached_custom_function() {
 void Sequencer::resume() {
   const Entry entry(*this);
   watch_.observe(*this);
+}
+
+// This comes before the exception reaches the user, who may then zero `.grad`. The rest of the
+// cleaning can wait for recover().
+void Sequencer::task_died(int task) {
+  // Whoever holds the lock is recovering already.
+  if (const std::unique_lock<std::recursive_mutex> lock(mutex_, std::try_to_lock); lock) {
+    for (const auto& reducer : roster_.reducers) {
+      reducer->put_back_grads_hidden_by(task);
+    }
+  }
 }
 
 // Returns whether a round is now closing.

@@ -39,6 +39,8 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // Raises unless the reducer is between passes, where Python may change its settings.
   void check_idle(const Reducer& reducer, const std::string& call);
   void drop_memory(Reducer& reducer);
+  void catch_up_with_grad(Reducer& reducer);
+  void resume_local_sums(Reducer& reducer);
   // Sends what a backward will, where that connects something. Collective.
   void rehearse(Reducer& reducer);
   // These two take dense reducers. finish() returns whether any rank has joined.
@@ -60,6 +62,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void after_accumulate(Reducer& reducer, size_t slot, bool had_gradient);
   void reached_custom_function();
   void resume();
+  void task_died(int task);
   static void task_ended(std::vector<std::shared_ptr<Sequencer>> sequencers);
 
  private:

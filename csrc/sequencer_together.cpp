@@ -252,9 +252,12 @@ bool Sequencer::finish(const std::vector<Member>& members) {
   }
   for (const auto& [sequencer, reducer] : members) {
     const Entry entry(*sequencer);
-    const std::vector<Member> experts = experts_of(*reducer);
-    if (reducer->has_unsynced_gradients() ||
-        (!experts.empty() && experts[0].second->has_unsynced_gradients())) {
+    bool wanted = reducer->take_sync_request() || reducer->has_unsynced_gradients();
+    for (const Member& member : experts_of(*reducer)) {
+      wanted =
+          member.second->take_sync_request() || member.second->has_unsynced_gradients() || wanted;
+    }
+    if (wanted) {
       reducer->join_round(/*in_backward=*/false);
     }
   }

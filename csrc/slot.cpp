@@ -1,6 +1,7 @@
 #include "slot.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <numeric>
 #include <utility>
@@ -94,10 +95,12 @@ bool Slot::grad_replaced() const {
   return has_grad() && !is_published(param_.grad());
 }
 
-bool Slot::grad_spent(bool weight_counts) const {
+// Zeroing in place, a forward, and `.grad += ...` leave this rank's own gradient. A stand-in sees
+// to that itself.
+bool Slot::grad_refilled() const {
   const at::Tensor& grad = param_.grad();
-  return !is_published(grad) || version_of(grad) != published_version_ ||
-      (weight_counts && version_of(param_) != weight_version_);
+  return edited_version_ && is_published(grad) && !stands_in(grad) &&
+      version_of(grad) != *edited_version_;
 }
 
 void Slot::unshare_old_grad() {
@@ -117,6 +120,8 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
   }
   if (reduced() && !has_grad()) {
     scale_ = Scale::kReducedIfPutBack;
+  } else if (reduced() && !edited_version_ && version_of(param_.grad()) != published_version_) {
+    edited_version_ = version_of(param_.grad());
   }
   if (!has_grad() && (content_ != Content::kZero || written_since_settled())) {
     content_ = Content::kStale;
@@ -133,7 +138,7 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
 
 void Slot::forget() {
   use_ = Use::kNone;
-  hidden_grad_.reset();
+  put_back_grad_hidden_by(hidden_by_);
   late_.reset();
   graph_.reset();
 }
@@ -187,7 +192,7 @@ void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
     follow_param(queue);
     return open_main_grad(before_any_layer, shares);
   }
-  if (!has_grad() || (scale_ == Scale::kReducedIfPutBack && grad_replaced())) {
+  if (!has_grad() || grad_assigned_anew() || grad_refilled()) {
     scale_ = Scale::kLocal;
   }
   TORCH_CHECK(
@@ -303,6 +308,13 @@ void Slot::hide_grad() {
     __builtin_prefetch(reinterpret_cast<const char*>(view_.unsafeGetTensorImpl()) + line);
   }
   hidden_grad_ = std::move(param_.mutable_grad());
+  hidden_by_ = torch::autograd::get_current_graph_task_id();
+}
+
+void Slot::put_back_grad_hidden_by(int task) {
+  if (hidden_grad_.defined() && hidden_by_ == task) {
+    param_.mutable_grad() = std::exchange(hidden_grad_, at::Tensor());
+  }
 }
 
 // Returns what AccumulateGrad stored. A first 16-bit gradient stays, to be the memory of the cast.
@@ -444,9 +456,9 @@ void Slot::settle(bool reduced) {
   forget();
   scale_ = reduced && (published() || main_grad_rules()) ? Scale::kReduced : Scale::kLocal;
   settled_version_ = writes_.current_version();
+  edited_version_.reset();
   if (published()) {
     published_version_ = version_of(param_.grad());
-    weight_version_ = version_of(param_);
   }
 }
 

@@ -47,6 +47,9 @@ class Slot {
         truth_(truth),
         fp32_grad_(truth == Truth::kMainGrad) {}
 
+  // The number of the last backward that reached the parameter.
+  int64_t last_backward = 0;
+
   const std::string& name() const {
     return name_;
   }
@@ -105,7 +108,10 @@ class Slot {
     return published_as_ != Form::kNothing;
   }
   bool grad_replaced() const;
-  bool grad_spent(bool weight_counts) const;
+  // Whether the user has assigned `.grad` since a forward found it zeroed.
+  bool grad_assigned_anew() const {
+    return scale_ == Scale::kReducedIfPutBack && grad_replaced();
+  }
   void unshare_old_grad();
   void prepare_for_writers(WriteQueue& queue);
   void forget();
@@ -117,6 +123,8 @@ class Slot {
   void absorb_grad(WriteQueue& queue);
   void hide_grad();
   at::Tensor unhide_grad(bool keep_as_cast);
+  // After AccumulateGrad, or a hook around it, has raised in this graph task.
+  void put_back_grad_hidden_by(int task);
   bool written_since_open() const;
   bool written_since_settled() const;
   void take(const at::Tensor& grad, int64_t divisor, WriteQueue& queue);
@@ -152,6 +160,7 @@ class Slot {
   bool only_shard_valid() const {
     return main_grad_rules() ? sharded_ : stands_in(param_.grad());
   }
+  bool grad_refilled() const;
   bool needs_resuming(Shares shares) const;
   void open_main_grad(bool before_any_layer, Shares shares);
   bool is_published(const at::Tensor& grad) const;
@@ -188,9 +197,12 @@ class Slot {
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
   Loan loan_;
   Form published_as_ = Form::kNothing;
-  int64_t published_version_ = 0, weight_version_ = 0;
+  int64_t published_version_ = 0;
+  // Of a reduced `.grad` that a forward found edited, as zeroing in place leaves it.
+  std::optional<int64_t> edited_version_;
 
   at::Tensor hidden_grad_; // `.grad`, while AccumulateGrad runs
+  int hidden_by_ = -1;     // the graph task that runs it
   at::Tensor late_;        // what arrived after the bucket left
   at::Tensor graph_;       // the differentiable local sum, under create_graph=True
 };

@@ -6,40 +6,6 @@
 
 namespace gradbuf {
 
-// By majority, so that one rank may touch up a gradient without seeming to have stepped. Weights
-// count only for unsynced gradients: a sharded optimizer changes different ones on each rank.
-bool Window::over(const std::vector<Slot>& slots) const {
-  if (state_ == State::kEmpty) {
-    return false;
-  }
-  int64_t balance = 0;
-  for (const Slot& slot : slots) {
-    if (slot.published()) {
-      balance += slot.grad_spent(unsynced()) ? 1 : -1;
-    }
-  }
-  return balance > 0;
-}
-
-int32_t Window::next(const std::vector<Slot>& slots) const {
-  return number_ + (counted_ && over(slots) ? 1 : 0);
-}
-
-bool Window::enter(const std::vector<Slot>& slots) {
-  const int32_t before = std::exchange(number_, next(slots));
-  state_ = State::kEmpty;
-  counted_ = true;
-  return number_ != before;
-}
-
-void Window::end(const std::vector<Slot>& slots) {
-  const auto filled = [](const Slot& slot) { return slot.published() || slot.main_grad_rules(); };
-  if (counted_ && state_ != State::kEmpty && std::any_of(slots.begin(), slots.end(), filled)) {
-    ++number_;
-  }
-  state_ = State::kEmpty;
-}
-
 void CarriedMean::remember(const std::vector<Slot>& slots) {
   clear();
   std::vector<size_t> candidates;
@@ -63,7 +29,10 @@ void CarriedMean::remember(const std::vector<Slot>& slots) {
 }
 
 void CarriedMean::drop_zeroed(const std::vector<Slot>& slots) {
-  const auto zeroed = [&](const auto& mean) { return !slots[mean.first].has_grad(); };
+  const auto zeroed = [&](const auto& mean) {
+    const Slot& slot = slots[mean.first];
+    return !slot.has_grad() || !slot.view().any().template item<bool>();
+  };
   means_.erase(std::remove_if(means_.begin(), means_.end(), zeroed), means_.end());
 }
 

@@ -26,8 +26,7 @@ def resolve_group(
     if groups is not None:
         if not isinstance(groups, ParallelGroups):
             raise TypeError(
-                "gradbuf: parallel_groups takes the result of gradbuf.parallel_groups(), not "
-                f"{groups!r}."
+                f"gradbuf: parallel_groups takes a gradbuf.ParallelGroups, not {groups!r}."
             )
         if mesh is not None or group not in (None, groups.data):
             raise ValueError("gradbuf: parallel_groups replaces process_group and device_mesh.")
@@ -74,11 +73,18 @@ def check_supported(module: object, mixed_precision: object, lazy_bucket_allocat
             "gradbuf: mixed_precision is not supported. Use torch.autocast, or convert the model "
             "to bfloat16: gradients are summed in fp32 either way."
         )
-    if lazy_bucket_allocation:
+    if as_flag("lazy_bucket_allocation", lazy_bucket_allocation):
         raise ValueError(
             "gradbuf: lazy_bucket_allocation is not supported. To free the buffer between steps, "
             "call release_grad_buffer()."
         )
+
+
+def as_flag(name: str, value: object) -> bool:
+    """A setting read from a file or a command line may still be text, and "false" is true."""
+    if isinstance(value, (str, bytes)):
+        raise ValueError(f"gradbuf: {name} must be True or False, not the text {value!r}.")
+    return bool(value)
 
 
 def check_wire_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -105,7 +111,7 @@ def resolve_experts(
             f"gradbuf: '{min(names)}' is an expert parameter, so the wrapper must know which ranks "
             "hold the same experts. Pass parallel_groups=gradbuf.parallel_groups(expert=...)."
         )
-    if groups.expert.size() == 1:
+    if groups.expert is None or groups.expert.size() == 1:
         return set()
     if all(name in names | ignored for name, _ in module.named_parameters()):
         raise ValueError(

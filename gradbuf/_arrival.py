@@ -24,7 +24,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from gradbuf import _C, _devices
+from gradbuf import _C, _compiler, _devices
 
 # Module.__call__ looks here first, outside any compiled region, and a module's pickle omits it.
 _CALL = "_compiled_call_impl"
@@ -168,7 +168,7 @@ class _CallGuard:
             if self._replaced is not None:
                 vars(self._module)[_CALL] = self._replaced
 
-    @torch._disable_dynamo(recursive=False)
+    @_compiler.passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lifted = self._wait()
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradbuf import _C, _ipc, _layout
+from gradbuf._channel import Channel
 from gradbuf._inventory import Entry, Inventory
 from gradbuf._slices import Slice
 from gradbuf._stand_in import ShardedGrad
@@ -29,15 +30,17 @@ class GradBuffer:
         inventory: Inventory,
         reducer: _C.Reducer,
         layout: _layout.Layout,
-        rank: int,
-        world: int,
+        channel: Channel,
     ) -> None:
         self._entries = inventory.entries
         self._device = inventory.device
         self.reducer = reducer
         self._layout = layout
-        self._rank = rank
-        self._world = world
+        self._rank = channel.rank
+        self._world = channel.world
+        self._resume_local_sums = functools.partial(channel.sequencer.resume_local_sums, reducer)
+        # Unfrozen slots that have a `main_grad` of their own until the next sync.
+        self._provisional: set[int] = set()
         self.segments: list[torch.Tensor] = []
         self.buckets: list[_layout.BucketLayout] = []
         # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat slice of it.
@@ -79,12 +82,22 @@ class GradBuffer:
             memory = torch.empty(numel, dtype=torch.float32, device=self._device)
             return _ipc.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_())
 
+    def _set_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
+        attributes = vars(self._entries[slot].param)
+        attributes["main_grad"] = main_grad
+        # Pickling a parameter stores its attributes, and with main_grad the whole buffer.
+        attributes["__getstate__"] = functools.partial(_state_without_buffer, attributes)
+
+    def show_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
+        # Another wrapper's attribute stays, and the sync will refuse the shared parameter.
+        if "main_grad" not in vars(self._entries[slot].param):
+            self._provisional.add(slot)
+            self._set_main_grad(slot, main_grad)
+
     def _equip(self, bucket: _layout.BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
         for slot, main_grad in zip(bucket.slots, main_grads, strict=True):
-            attributes = vars(self._entries[slot].param)
-            attributes["main_grad"] = self.owned[slot] = main_grad
-            # Pickling a parameter stores its attributes, and with main_grad the whole buffer.
-            attributes["__getstate__"] = functools.partial(_state_without_buffer, attributes)
+            self.owned[slot] = main_grad
+            self._set_main_grad(slot, main_grad)
         if self.reducer.sharded:
             self._shard(bucket)
 
@@ -118,7 +131,9 @@ class GradBuffer:
                 self.reducer.shard(slot, None, part.start, part.stop)
 
     def _new_stand_in(self, slot: int, whole: torch.Tensor) -> None:
-        self._stand_ins[slot] = ShardedGrad(self._entries[slot].name, whole)
+        self._stand_ins[slot] = ShardedGrad(
+            self._entries[slot].name, whole, self._resume_local_sums
+        )
         self.reducer.shard(
             slot, self._stand_ins[slot], self.slices[slot].start, self.slices[slot].stop
         )
@@ -154,7 +169,7 @@ class GradBuffer:
 
     def release(self) -> None:
         """Leaves the parameters as plain autograd expects them, with their whole gradients."""
-        for slot in (slot for bucket in self.buckets for slot in bucket.slots):
+        for slot in self._provisional.union(*(bucket.slots for bucket in self.buckets)):
             param = self._entries[slot].param
             for attribute in _ATTRIBUTES:
                 vars(param).pop(attribute, None)
@@ -165,5 +180,6 @@ class GradBuffer:
                 param.grad = grad.to(param.grad_dtype or grad.dtype, copy=self.holds(grad))
         self.segments = []
         self.buckets = []
+        self._provisional = set()
         self.owned = {}
         self._stand_ins = {}

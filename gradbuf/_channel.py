@@ -23,6 +23,8 @@ from gradbuf._stall import StallMonitor
 
 _CPU = torch.device("cpu")
 _BROADCAST_BYTES = 250 * 2**20
+_SENDABLE_BY_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.float32, 8: torch.int64}
+_SENDABLE = {*_SENDABLE_BY_SIZE.values(), torch.bfloat16, torch.bool}
 # How long to try Gloo beside another back end. The ranks have just met, so all are there.
 _GLOO_CONNECT_SECONDS = 60.0
 # How long a process that exits gives its last collectives, which other ranks may still need.
@@ -32,6 +34,13 @@ _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Chann
 _channels = weakref.WeakKeyDictionary()
 # Sets of global ranks that Gloo could not connect, each with the reason.
 _unreachable: dict[frozenset[int], str] = {}
+
+
+def _as_sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """Views a dtype that not every back end knows, such as float8, as one that all do."""
+    if tensor.dtype in _SENDABLE or tensor.element_size() not in _SENDABLE_BY_SIZE:
+        return tensor
+    return tensor.view(_SENDABLE_BY_SIZE[tensor.element_size()])
 
 
 def check_group(group: dist.ProcessGroup, device: torch.device) -> None:
@@ -195,7 +204,7 @@ class Channel:
             return
         if self.buckets is None:
             raise RuntimeError("gradbuf: the wrapper's process group has been destroyed.")
-        targets = [tensor.data for tensor in tensors if tensor.numel() > 0]
+        targets = [_as_sendable(tensor.data) for tensor in tensors if tensor.numel() > 0]
         staged = [target.to(self.device) for target in targets]
         if staged:
             dist._broadcast_coalesced(self.buckets, staged, _BROADCAST_BYTES, root)

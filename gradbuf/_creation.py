@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -11,7 +12,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from gradbuf import _build, _channel
+from gradbuf import _build, _channel, _stock_steps
 from gradbuf._engine import Engine, Settings, close_family, owners, shared_error
 from gradbuf._inventory import Inventory
 
@@ -46,30 +47,39 @@ def _superseded_by(inventory: Inventory) -> set[Engine]:
     return covered
 
 
+def _warn_of_lost_shards(engine: Engine) -> None:
+    for member in engine.family:
+        if member.reducer.sharded and (name := member.first_unused_gradient()):
+            warnings.warn(
+                f"gradbuf: wrapping again drops the sharded gradient of '{name}', which no "
+                "optimizer has used. Wrap between steps.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
 def create(
-    prepare: Callable[[], tuple[Inventory, Settings]], group: dist.ProcessGroup | None
+    prepare: Callable[[], tuple[Inventory, Settings]],
+    group: dist.ProcessGroup | None,
+    call: str = "wrap its model",
 ) -> Engine:
     """Collective. If `prepare` raises on any rank, or the ranks differ, all of them raise."""
     meeting = None
     if group is not None:
         _channel.Channel.abort_failed_rounds(group)
-        meeting = _channel.meet(group, "wrap its model")
-    try:
+        meeting = _channel.meet(group, call)
+    with contextlib.nullcontext() if meeting is None else meeting.raising_together():
         inventory, settings = prepare()
         if settings.init_sync_buffers:
             inventory.check_buffers()
         if group is not None:
             _channel.check_group(group, inventory.device)
         superseded = _superseded_by(inventory)
+        for engine in superseded:
+            _warn_of_lost_shards(engine)
         _build.load()
         _warn_of_an_untested_torch()
-    except Exception as error:
-        if meeting is not None:
-            meeting.first_problem(f"rank {dist.get_rank()} cannot wrap its model: {error}")
-        raise
     if meeting is not None:
-        if problem := meeting.first_problem(None):
-            raise RuntimeError(f"gradbuf: {problem}")
         facts = [f"a model on {inventory.device.type}", *settings.describe()]
         facts += inventory.describe_params()
         facts += inventory.describe_buffers() if settings.init_sync_buffers else []
@@ -78,6 +88,7 @@ def create(
     channel = _channel.Channel.of(group, inventory.device)
     for engine in superseded:
         close_family(engine)
+    _stock_steps.watch()
     return Engine(inventory, settings, channel)
 
 
@@ -88,15 +99,11 @@ def add_experts(
     settings = dataclasses.replace(dense.settings, experts=True)
     parent = dense.channel.parent()
     assert parent is not None
-    meeting = _channel.meet(parent, "wrap its experts")
     try:
-        experts = create(lambda: (take_inventory(), settings), group)
-    except Exception as error:
-        meeting.first_problem(f"rank {dist.get_rank()} cannot wrap its experts: {error}")
-        dense.close()
-        raise
-    dense.family = experts.family = [dense, experts]
-    if problem := meeting.first_problem(None):
+        with _channel.meet(parent, "wrap its experts").raising_together():
+            experts = create(lambda: (take_inventory(), settings), group)
+            dense.family = experts.family = [dense, experts]
+    except Exception:
         close_family(dense)
-        raise RuntimeError(f"gradbuf: {problem}")
+        raise
     experts.channel.sequencer.pair(experts.reducer, dense.reducer)

@@ -19,21 +19,20 @@ from gradbuf import (
     _arguments,
     _channel,
     _comm_hook,
+    _compiler,
     _creation,
     _engine,
     _family,
     _inventory,
     _join,
     _parallel,
+    _pipelining,
     _report,
 )
 from gradbuf._layout import BucketCaps
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-
-_frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -51,6 +50,7 @@ class _ReducerCalls:
 
     def prepare_for_backward(self, outputs: object) -> None:
         """The next backward syncs, even if its forward ran under no_sync()."""
+        _pipelining.follow_schedules()
         for engine in self.engines:
             engine.reducer.sync_next_backward = True
 
@@ -71,7 +71,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         direct_grad_params: parameters, or their names, whose layers add into `main_grad`
             themselves.
         wire_dtype: torch.bfloat16 or torch.float16 sends half the bytes. Sums stay in fp32.
-        parallel_groups: the result of gradbuf.parallel_groups(), in place of `process_group`.
+        parallel_groups: a gradbuf.ParallelGroups, in place of `process_group`.
         expert_params: parameters, or their names, that differ across `parallel_groups.expert`.
     """
 
@@ -134,16 +134,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 parallel_groups,
                 self.process_group,
             )
-            legacy = broadcast_buffers is None or bool(broadcast_buffers)
+            flag = _arguments.as_flag
+            legacy = broadcast_buffers is None or flag("broadcast_buffers", broadcast_buffers)
+            sync_buffers = legacy if forward_sync_buffers is None else forward_sync_buffers
             caps = BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list)
             # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
             self.bucket_bytes_cap = max(4 * max(caps.sizes), 2**20)
             self._settings = _engine.Settings(
                 layout=caps,
-                fp32_grads=bool(fp32_grads),
-                init_sync=bool(init_sync),
+                fp32_grads=flag("fp32_grads", fp32_grads),
+                init_sync=flag("init_sync", init_sync),
                 init_sync_buffers=legacy or forward_sync_buffers is not None,
-                sync_buffers=legacy if forward_sync_buffers is None else bool(forward_sync_buffers),
+                sync_buffers=flag("forward_sync_buffers", sync_buffers),
                 wire_dtype=_arguments.check_wire_dtype(wire_dtype),
                 place=place,
                 has_experts=bool(self._expert_names),
@@ -154,7 +156,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             )
             return inventory, self._settings
 
-        self._start(prepare)
+        self._start(prepare, "wrap its model")
 
         # Hosts and torch's compiler read these. Only the last has an effect.
         self.dim = dim
@@ -173,8 +175,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         left_out = self.parameters_to_ignore | others
         return _inventory.Inventory(self.module, left_out, self._direct_names)
 
-    def _start(self, prepare: Callable[[], tuple[_inventory.Inventory, _engine.Settings]]) -> None:
-        engine = _creation.create(prepare, self.process_group)
+    def _start(
+        self, prepare: Callable[[], tuple[_inventory.Inventory, _engine.Settings]], call: str
+    ) -> None:
+        engine = _creation.create(prepare, self.process_group, call)
         # At exit the memory goes anyway, and closing would copy every gradient.
         weakref.finalize(self, _engine.close_family, engine).atexit = False
         if self._expert_names:
@@ -194,17 +198,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 )
             self.process_group = _arguments.resolve_group(self.process_group, None, None)
             settings = dataclasses.replace(self._settings, init_sync=False)
-            self._start(lambda: (self._take_inventory(), settings))
+            call = "start its copy of a wrapper, as any forward outside torch.no_grad() does"
+            self._start(lambda: (self._take_inventory(), settings), call)
         assert self._engine is not None
         return self._engine
 
     def _engines(self) -> list[_engine.Engine]:
         return _family.members(self._running_engine())
 
-    # The compiler skips this frame and compiles the module that it calls.
-    @torch._disable_dynamo(recursive=False)
+    @_compiler.passed_over
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs, kwargs, trains = self._before_forward(inputs, kwargs, _frame_compiler() is not None)
+        compiled = _compiler.frame_compiler() is not None
+        inputs, kwargs, trains = self._before_forward(inputs, kwargs, compiled)
         # This tells the compiler to cut its graph at bucket boundaries, which keeps the overlap.
         with self._inside_ddp_forward():
             output = self.module(*inputs, **kwargs)
@@ -259,8 +264,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def abort_step(self) -> None:
         """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""
-        engine = self._running_engine()
-        engine.channel.sequencer.abort(engine.reducer)
+        _family.abort(self._running_engine())
 
     @property
     def step_aborted(self) -> bool:
@@ -276,16 +280,19 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def register_comm_hook(self, state: object, hook: _comm_hook.Hook) -> None:
         """Has `hook` reduce each bucket, as in torch. All ranks call it, once."""
         engine = self._running_engine()
-        if not callable(hook):
-            raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
-        if self._settings.wire_dtype != torch.float32:
-            raise ValueError("gradbuf: a comm hook decides what is sent, so leave out wire_dtype.")
-        if engine.comm_hook is not None:
-            raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
-        if self.process_group is not None:
-            meeting = _channel.meet(self.process_group, "call register_comm_hook()")
-            if difference := meeting.first_difference([_comm_hook.name_of(hook)]):
-                raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
+        group = self.process_group
+        meeting = None if group is None else _channel.meet(group, "call register_comm_hook()")
+        with contextlib.nullcontext() if meeting is None else meeting.raising_together():
+            if not callable(hook):
+                raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
+            if self._settings.wire_dtype != torch.float32:
+                raise ValueError(
+                    "gradbuf: a comm hook decides what is sent, so leave out wire_dtype."
+                )
+            if engine.comm_hook is not None:
+                raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
+        if meeting and (difference := meeting.first_difference([_comm_hook.name_of(hook)])):
+            raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
         engine.comm_hook = _comm_hook.CommHook(state, hook, engine.channel)
         engine.reducer.has_comm_hook = True
 

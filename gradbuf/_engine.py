@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import warnings
 import weakref
@@ -13,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradbuf import _C, _backends, _channel, _comm_hook, _devices
 from gradbuf._buffer import GradBuffer
@@ -101,20 +99,6 @@ class Settings:
         ]
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    @torch._disable_dynamo
-    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # gradbuf's own optimizers count after they have finished the sync.
-        if hasattr(optimizer, "_binding"):
-            return
-        params = (param for group in optimizer.param_groups for param in group["params"])
-        for engine in filter(None, set(map(owners.get, map(id, params)))):
-            engine.count_step(optimizer)
-
-    register_optimizer_step_pre_hook(before_step)
-
-
 def shared_error(entry: Entry) -> ValueError:
     return ValueError(
         f"gradbuf: '{entry.name}' already has a main_grad from another wrapper. Wrap the models "
@@ -138,15 +122,12 @@ class Engine:
         self.abort = LastAbort()
         # This engine and, if its wrapper has experts, the wrapper's other one.
         self.family = [self]
-        # gradbuf's optimizers that step this engine's weights, in the order they were built.
-        self.optimizers: list[weakref.ref[Any]] = []
         self.weights: WeightBuffer | None = None
-        # The loss scaler that was called last, and the reducer's count of backwards then.
-        self.scaled_by: tuple[Any, int] | None = None
+        # By scaler; see optim/_scalings.py.
+        self.scalings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]]
         self._steps = weakref.WeakKeyDictionary()
         self._pid = os.getpid()
-        _watch_optimizers()
 
         entries = inventory.entries
         self.slots = {id(entry.param): slot for slot, entry in enumerate(entries)}
@@ -161,9 +142,7 @@ class Engine:
             self.backend.kernel,
             self,
         )
-        self.buffer = GradBuffer(
-            inventory, self.reducer, settings.layout, channel.rank, channel.world
-        )
+        self.buffer = GradBuffer(inventory, self.reducer, settings.layout, channel)
         self.sync_buffers(settings.sync_buffers)
         _engines.append(self)
         try:
@@ -208,15 +187,30 @@ class Engine:
 
     def _gradients_number(self) -> tuple[int, int]:
         """Changes whenever gradients may have been added."""
-        return self.reducer.backwards, self.channel.sequencer.record(self.reducer).syncs
+        return self.reducer.backwards, self.reducer.syncs
 
-    def count_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.reducer.count_update()
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._steps[optimizer] = self._gradients_number()
-        self.family[0].end_aborted_step()
+        self.end_aborted_step()
 
-    def check_no_gradients_in_use(self) -> None:
-        self.channel.sequencer.check_idle(self.reducer, "release_grad_buffer()")
+    def owes_sync(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the optimizer is about to use gradients that no backward has made.
+
+        Those that the user edits after a backward, or sums under no_sync(), are left as they are.
+        """
+        if self.reducer.sync_next_backward:
+            return True
+        grads, now = self.reducer.grads(), self._gradients_number()
+        if not (self.reducer.require_sync and grads.present):
+            return False
+        if optimizer not in self._steps:
+            outdated = grads.replaced and now in [(0, 0), *self._steps.values()]
+        else:
+            outdated = self._steps[optimizer] == now and (grads.replaced or not grads.left_local)
+        return outdated or grads.assigned_after_zeroing
+
+    def first_unused_gradient(self) -> str | None:
+        """The name of a parameter whose gradient no optimizer has stepped on."""
         now = self._gradients_number()
         stepped = [o for o, then in self._steps.items() if then == now]
         used = {id(param) for o in stepped for group in o.param_groups for param in group["params"]}
@@ -224,10 +218,16 @@ class Engine:
             grad = None if id(entry.param) in used else entry.param.grad
             values = vars(entry.param)["main_grad"] if isinstance(grad, ShardedGrad) else grad
             if values is not None and values.to_dense().any():
-                raise RuntimeError(
-                    f"gradbuf: release_grad_buffer() would lose the gradient of '{entry.name}', "
-                    "which no optimizer has used. Step or zero the gradients first."
-                )
+                return entry.name
+        return None
+
+    def check_no_gradients_in_use(self) -> None:
+        self.channel.sequencer.check_idle(self.reducer, "release_grad_buffer()")
+        if name := self.first_unused_gradient():
+            raise RuntimeError(
+                f"gradbuf: release_grad_buffer() would lose the gradient of '{name}', which no "
+                "optimizer has used. Step or zero the gradients first."
+            )
 
     def drop_memory(self) -> None:
         self.channel.sequencer.drop_memory(self.reducer)
@@ -253,6 +253,10 @@ class Engine:
     def end_aborted_step(self) -> None:
         self.abort.step_over = True
 
+    def forget_abort(self) -> None:
+        """Call on all ranks at once. No later step or finish is then skipped for it."""
+        self.abort = LastAbort(self.abort.count)
+
     # The rest is called by the reducer; csrc/host.h describes each.
 
     def place(self, slots: Sequence[int]) -> None:
@@ -268,6 +272,9 @@ class Engine:
             self.buffer.use_fp32_grads(slots)
         owners.update((id(entry.param), self) for entry in entries)
         _note_change()
+
+    def show_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
+        self.buffer.show_main_grad(slot, main_grad)
 
     def restore_memory(self) -> None:
         self.buffer.restore_memory()
@@ -293,6 +300,13 @@ class Engine:
         ]
         return zlib.crc32(repr(shapes).encode())
 
+    def first_difference(self) -> str:
+        group = self.channel.parent()
+        assert group is not None
+        facts = self.inventory.describe_buffers() if self.reducer.has_buffers else []
+        facts += [f"'{e.name}' with strides {e.param.stride()}" for e in self.inventory.entries]
+        return _channel.meet(group, "finish the sync").first_difference(facts) or "unknown"
+
     def broadcast_buffers(self, root: int) -> None:
         if root != self.channel.rank:
             self.inventory.unshare_saved_buffers()
@@ -310,6 +324,8 @@ class Engine:
 
     def step_aborted(self, ranks: Sequence[int]) -> None:
         self.abort = LastAbort(self.abort.count + 1, self.reducer.passes, False, True)
+        for member in self.family:
+            member.reducer.sync_next_backward = False
         warnings.warn(
             f"gradbuf: {name_ranks(ranks)} of the group aborted this step: all gradients are gone.",
             RuntimeWarning,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from gradbuf import _engine, _outputs
+from gradbuf import _engine, _outputs, _stall
 from gradbuf._engine import Engine
 
 
@@ -37,8 +37,14 @@ def zero(dense: Engine) -> None:
         engine.channel.sequencer.zero(engine.reducer)
 
 
+def abort(dense: Engine) -> None:
+    with _stall.during("backward(), finish_grad_sync() or abort_step()"):
+        dense.channel.sequencer.abort(dense.reducer)
+
+
 def finish_sync(dense: Engine) -> None:
     skip, dense.abort.finish_owed = dense.aborted and dense.abort.finish_owed, False
     if not skip:
-        _engine.finish(members(dense))
+        with _stall.during("finish_grad_sync()"):
+            _engine.finish(members(dense))
         dense.abort.finish_owed = False

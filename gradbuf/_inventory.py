@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -87,18 +86,6 @@ def expert_names(module: nn.Module, selection: Selection) -> set[str]:
 
 def all_names(module: nn.Module) -> set[str]:
     return set(_named_tensors(module))
-
-
-def check_unshared_memory(named: Iterable[tuple[str, torch.Tensor]], written: set[int]) -> None:
-    """Raises if a tensor whose id is in `written` overlaps another."""
-    dense = {id(t): (name, t) for name, t in named if t.numel() > 0 and is_dense(t)}
-    spans = sorted((t.data_ptr(), t.nbytes, name, id(t)) for name, t in dense.values())
-    for (start, nbytes, name, one), (following, _, other_name, other) in itertools.pairwise(spans):
-        if following < start + nbytes and (one in written or other in written):
-            raise ValueError(
-                f"gradbuf: '{name}' and '{other_name}' are two tensors over the same memory. To "
-                "tie weights, let both modules hold one Parameter."
-            )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ Active ranks make theirs once per sync, not once per forward, so no_sync() needs
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import warnings
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradbuf import _C, _engine
+from gradbuf import _C, _engine, _stall
 from gradbuf._engine import Engine
 
 # The hooks whose Join still exists, oldest first.
@@ -31,7 +32,14 @@ def throws_early(joinable: Joinable) -> bool:
 
 
 def check_can_join(engine: Engine) -> None:
-    if any(member.reducer.sharded for member in engine.family):
+    def will_shard() -> bool:
+        waiting = (o for o in _optimizers_of(engine).values() if not o._binding.has_met_a_wrapper)
+        return any(optimizer._options.shard for optimizer in waiting)
+
+    if will_shard():
+        # So that all ranks have the same ones.
+        gc.collect()
+    if will_shard() or any(member.reducer.sharded for member in engine.family):
         raise RuntimeError(
             "gradbuf: join() is not possible with shard=True, since every rank must update its "
             "slice. Let a rank without data call optimizer.step() with no backward."
@@ -43,18 +51,21 @@ def check_can_join(engine: Engine) -> None:
         )
 
 
-def _bind_optimizers(engine: Engine) -> None:
-    """One built before the wrapper would wait, at its first step, for ranks that have joined."""
+def _optimizers_of(engine: Engine) -> dict[tuple[object, ...], Any]:
+    """Those of gradbuf's that have its parameters, under keys that all ranks share.
 
-    def unbound() -> list[Any]:
-        others = (o for o in _engine.all_optimizers.values() if not o._binding.has_met_a_wrapper)
-        return [found for found in others if any(id(p) in engine.slots for p in found._params())]
-
-    if unbound():
-        # So that all ranks have the same ones.
-        gc.collect()
-        for optimizer in unbound():
-            optimizer._bind()
+    A key ends with the number of newer optimizers over the same parameters. It cannot depend on
+    steps, since a rank may have made none since wrapping.
+    """
+    found: dict[tuple[object, ...], Any] = {}
+    newer: collections.Counter[object] = collections.Counter()
+    for optimizer in reversed(list(_engine.all_optimizers.values())):
+        slots = tuple(engine.slots.get(id(param)) for param in optimizer._params())
+        if any(slot is not None for slot in slots):
+            kind = (type(optimizer).__name__, slots)
+            found[(*kind, newer[kind])] = optimizer
+            newer[kind] += 1
+    return found
 
 
 def _settings(state: dict[str, Any]) -> list[list[object]]:
@@ -63,27 +74,29 @@ def _settings(state: dict[str, Any]) -> list[list[object]]:
 
 def _copy_optimizers(engine: Engine, root: int, group: dist.ProcessGroup) -> None:
     """Ranks that missed steps would otherwise go on with other moments and another loss scale."""
-    # By number, since the collector may have freed a discarded optimizer on some ranks only.
-    alive = {number: found for number, ref in enumerate(engine.optimizers) if (found := ref())}
+    if any(key[-1] for key in _optimizers_of(engine)):
+        gc.collect()
+    alive = _optimizers_of(engine)
     sends = engine.channel.rank == root
-    states = {n: optimizer.state_dict() for n, optimizer in alive.items()} if sends else None
+    in_use = {key: found for key, found in alive.items() if found._binding.serves(engine)}
+    states = {key: optimizer.state_dict() for key, optimizer in in_use.items()} if sends else None
     outline = [tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), states)]
     dist.broadcast_object_list(outline, group=group, group_src=root, device=engine.channel.device)
     if not sends:
         empty = functools.partial(torch.empty_like, device=engine.channel.device)
         states = tree_map_only(torch.Tensor, empty, outline[0])
     engine.channel.broadcast([t for t in tree_leaves(states) if torch.is_tensor(t)], root)
-    for number, optimizer in () if sends else alive.items():
-        if states and number in states:
-            if _settings(optimizer.state_dict()) != _settings(states[number]):
+    for key, optimizer in () if sends else alive.items():
+        if states and key in states:
+            if _settings(optimizer.state_dict()) != _settings(states[key]):
                 warnings.warn(
                     "gradbuf: after join(), this rank's optimizer has another learning rate than "
                     "that of the rank that finished last. It gets that rank's, but its scheduler "
-                    "is still behind, and the replicas will drift apart unless you advance it.",
+                    "is still behind. Advance it, or a later step will find that the ranks differ.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-            optimizer.load_state_dict(states[number])
+            optimizer.load_state_dict(states[key])
 
 
 def _live_hooks() -> list[GradbufJoinHook]:
@@ -102,7 +115,6 @@ class GradbufJoinHook(JoinHook):
     def __init__(
         self, joinable: Joinable, engine: Engine, divide_by_initial_world_size: bool
     ) -> None:
-        _bind_optimizers(engine)
         check_can_join(engine)
         self.engine = engine
         self._joinable = joinable
@@ -134,15 +146,16 @@ class GradbufJoinHook(JoinHook):
 
     def main_hook(self) -> None:
         if self._serves_channel():
-            self.engine.channel.sequencer.serve_as_joined()
+            with _stall.during("backward() or optimizer.step() inside join()"):
+                self.engine.channel.sequencer.serve_as_joined()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         engine = self.engine
         engine.channel.sequencer.leave_join(engine.reducer, not is_last_joiner)
+        engine.forget_abort()
         root = torch.tensor(
             engine.channel.rank if is_last_joiner else -1, device=engine.channel.device
         )
         dist.all_reduce(root, dist.ReduceOp.MAX, self._joinable.join_process_group)
         engine.broadcast_state(int(root), engine.reducer.has_buffers)
-        if engine.optimizers:
-            _copy_optimizers(engine, int(root), self._joinable.join_process_group)
+        _copy_optimizers(engine, int(root), self._joinable.join_process_group)

@@ -1,32 +1,73 @@
-"""Splits the world into data-, tensor-, pipeline- and expert-parallel groups."""
+"""Data-, tensor-, pipeline- and expert-parallel groups: the user's own, or a split of the world."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gradbuf import _channel, _communicators
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
+_AXES = ("data", "tensor", "pipeline", "expert", "expert_data")
+
+
+def _as_group(axis: str, given: object) -> dist.ProcessGroup:
+    if isinstance(given, DeviceMesh) and given.ndim == 1:
+        return given.get_group()
+    if not isinstance(given, dist.ProcessGroup):
+        raise ValueError(
+            f"gradbuf: {axis} must be a process group that has this rank, or one dimension of a "
+            f"mesh, as in mesh['dp']. It is {given!r}."
+        )
+    return given
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ParallelGroups:
-    """This rank's process groups, made by parallel_groups()."""
+    """This rank's process groups. Build it from your own, or get it from parallel_groups().
 
-    mesh: DeviceMesh
-    """Its dimensions are "pipeline", "data" and "tensor"."""
+    Each may be given as one dimension of a DeviceMesh. Leave out those that the model lacks.
+    """
+
     data: dist.ProcessGroup
-    tensor: dist.ProcessGroup
-    pipeline: dist.ProcessGroup
-    expert: dist.ProcessGroup
+    tensor: dist.ProcessGroup = None  # type: ignore[assignment]
+    pipeline: dist.ProcessGroup = None  # type: ignore[assignment]
+    expert: dist.ProcessGroup = None  # type: ignore[assignment]
     """Ranks of `data` that hold different experts."""
-    expert_data: dist.ProcessGroup
+    expert_data: dist.ProcessGroup = None  # type: ignore[assignment]
     """Ranks of `data` that hold the same experts."""
+    mesh: DeviceMesh = None  # type: ignore[assignment]
+    """From parallel_groups(), with the dimensions "pipeline", "data" and "tensor"."""
+
+    def __post_init__(self) -> None:
+        given = {axis: vars(self)[axis] for axis in _AXES}
+        groups = {a: _as_group(a, g) for a, g in given.items() if g is not None or a == "data"}
+        vars(self).update(groups)
+        _check_axes({axis: set(dist.get_process_group_ranks(g)) for axis, g in groups.items()})
+        _places[self.data] = dataclasses.replace(place_in(self, None), expert=(0, 1))
+
+
+def _check_axes(ranks: dict[str, set[int]]) -> None:
+    crossing = [*itertools.combinations(_AXES[:3], 2), _AXES[3:]]
+    for one, other in crossing:
+        if len(shared := ranks.get(one, set()) & ranks.get(other, set())) > 1:
+            raise ValueError(
+                f"gradbuf: the {one} and {other} groups both have ranks {sorted(shared)}, and may "
+                "share only this one."
+            )
+    experts, copies = (ranks.get(axis, set()) for axis in _AXES[3:])
+    if (experts or copies) and not (
+        experts | copies <= ranks["data"] and len(experts) * len(copies) == len(ranks["data"])
+    ):
+        raise ValueError(
+            "gradbuf: give both expert and expert_data. They must lie within data, and their "
+            "sizes must multiply to its size."
+        )
 
 
 @dataclass(frozen=True)
@@ -36,11 +77,19 @@ class Place:
     pipeline: tuple[int, int] = (0, 1)
     tensor: tuple[int, int] = (0, 1)
     expert: tuple[int, int] = (0, 1)
+    other_parts: tuple[dist.ProcessGroup, ...] | None = None
+    """The groups that lead to the rest of the model. None unless the user has described them."""
 
     @property
     def splits_model(self) -> bool:
         """Whether the data group lacks part of the model."""
         return self.pipeline[1] * self.tensor[1] > 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"other_parts": None}
+
+    def __deepcopy__(self, memo: object) -> Place:
+        return self
 
 
 # By data group, so that a wrapper that is given that group alone knows of the rest of its model.
@@ -50,7 +99,10 @@ _places: weakref.WeakKeyDictionary[dist.ProcessGroup, Place] = weakref.WeakKeyDi
 def place_in(groups: ParallelGroups | None, data: dist.ProcessGroup | None) -> Place:
     if groups is None:
         return Place() if data is None else _places.get(data, Place())
-    return Place(*((g.rank(), g.size()) for g in (groups.pipeline, groups.tensor, groups.expert)))
+    axes = (groups.pipeline, groups.tensor, groups.expert)
+    pipeline, tensor, expert = ((0, 1) if g is None else (g.rank(), g.size()) for g in axes)
+    others = tuple(group for group in axes[:2] if group is not None and group.size() > 1)
+    return Place(pipeline, tensor, expert, others)
 
 
 def _divisors(number: int) -> list[int]:
@@ -94,8 +146,6 @@ def parallel_groups(
 
     Neighbouring ranks differ by tensor, then by expert, then by data, then by pipeline stage.
     """
-    from torch.distributed.device_mesh import init_device_mesh
-
     world = dist.group.WORLD
     if world is None:
         raise RuntimeError(
@@ -119,7 +169,7 @@ def parallel_groups(
         (pipeline, data // expert, expert, tensor),
         mesh_dim_names=("pipeline", "expert_data", "expert", "tensor"),
     )
-    groups = ParallelGroups(
+    return ParallelGroups(
         mesh=mesh,
         data=mesh.get_group("data"),
         tensor=mesh.get_group("tensor"),
@@ -127,6 +177,3 @@ def parallel_groups(
         expert=experts.get_group("expert"),
         expert_data=experts.get_group("expert_data"),
     )
-    if (place := place_in(groups, None)).splits_model:
-        _places[groups.data] = Place(place.pipeline, place.tensor)
-    return groups

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
@@ -16,6 +18,18 @@ from gradbuf import _store
 _SIGN_IN_SECONDS = 0.5
 _GRACE_SECONDS = 2.0
 _REQUEST_SECONDS = 0.002
+
+_call: contextvars.ContextVar[str | None] = contextvars.ContextVar("call", default=None)
+
+
+@contextlib.contextmanager
+def during(call: str) -> Iterator[None]:
+    """Names what the other ranks must call for a wait in the block to end."""
+    token = _call.set(call)
+    try:
+        yield
+    finally:
+        _call.reset(token)
 
 
 def patience(timeout: float) -> float:
@@ -85,8 +99,11 @@ class StallMonitor:
             return "The rank that noticed first has not said who is missing, so look at its output."
         if not missing:
             return "Every rank had reached it, so one died in the middle or the network failed."
+        who = name_ranks([self._members[rank] for rank in missing])
+        if call := _call.get():
+            return f"Missing: {who}. A missing rank has died, is stuck, or did not call {call}."
         return (
-            f"Missing: {name_ranks([self._members[rank] for rank in missing])}. A missing rank has "
-            "died, is stuck, or skipped a backward that the others synced. If ranks may skip one, "
-            "call finish_grad_sync() on all; if their data ends at different steps, use join()."
+            f"Missing: {who}. A missing rank has died, is stuck, or skipped a backward() that the "
+            "others synced. If ranks may skip one, call finish_grad_sync() on all; if their data "
+            "ends at different steps, use join()."
         )

@@ -1,28 +1,40 @@
-"""The `.grad` of a sharded parameter: it shows that there is a gradient, and can only be zeroed."""
+"""The `.grad` of a sharded parameter: it can be zeroed, scaled and added to, but not read."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 _aten = torch.ops.aten
 _ZERO_BY_NUMBER = (_aten.fill_.Scalar, _aten.mul_.Scalar, _aten.mul_.Tensor)
+_SCALE = (_aten.mul_, _aten.div_, _aten._foreach_mul_, _aten._foreach_div_)
+_ADD = (_aten.add_, _aten.sub_, _aten._foreach_add_, _aten._foreach_sub_)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 class ShardedGrad(torch.Tensor):
     _parameter: str
     # An alias holds the stand-in that it came from, which then counts as kept.
     _source: torch.Tensor
+    # Makes the buffer hold this rank's own sums, in place of a share of the mean.
+    _resume_local_sums: Callable[[], None]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, parameter: str, values: torch.Tensor) -> ShardedGrad:
+    def __new__(
+        cls, parameter: str, values: torch.Tensor, resume_local_sums: Callable[[], None]
+    ) -> ShardedGrad:
         grad = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
         )
         grad._parameter = parameter
         grad._source = values
+        grad._resume_local_sums = resume_local_sums
         return grad
 
     @property
@@ -53,8 +65,9 @@ class ShardedGrad(torch.Tensor):
     def _refusal(self, event: str) -> RuntimeError:
         return RuntimeError(
             f"gradbuf: the gradient of '{self._parameter}' is sharded, so this rank has only part "
-            f"of it and its .grad can only be zeroed ({event}). To clip, give the optimizer "
-            "max_grad_norm; to scale the loss, give it loss_scale; the norm is its grad_norm."
+            f"of it. Its .grad can only be zeroed, scaled or added to, in place ({event}). To "
+            "clip, give the optimizer max_grad_norm; to scale the loss, give it loss_scale; the "
+            "norm is its grad_norm."
         )
 
     @classmethod
@@ -62,7 +75,7 @@ class ShardedGrad(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is _aten.detach.default:
-            return cls(args[0]._parameter, args[0])
+            return cls(args[0]._parameter, args[0], args[0]._resume_local_sums)
         if func is _aten.zeros_like.default:
             return func(
                 torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device),
@@ -72,7 +85,20 @@ class ShardedGrad(torch.Tensor):
         if func is _aten.zero_.default or (by_zero and func in _ZERO_BY_NUMBER):
             args[0]._buffered.zero_()
             return args[0]
-        if func is _aten._foreach_zero_.default:
-            return func([grad._buffered if isinstance(grad, cls) else grad for grad in args[0]])
+        targets = _listed(args[0]) if args else []
+        operands = _listed(args[1]) if len(args) > 1 else []
+        scales = func.overloadpacket in _SCALE and (kwargs or {}).get("rounding_mode") is None
+        scales = scales and all(not torch.is_tensor(x) or x.numel() == 1 for x in operands)
+        adds = func.overloadpacket in _ADD
+        reads_shard = any(isinstance(operand, cls) for operand in operands)
+        if (scales or adds or func is _aten._foreach_zero_.default) and not reads_shard:
+            # What is added may differ between the ranks, so another sync must average it.
+            for grad in targets if adds else ():
+                if isinstance(grad, cls):
+                    grad._resume_local_sums()
+            buffered = [grad._buffered if isinstance(grad, cls) else grad for grad in targets]
+            many = isinstance(args[0], (list, tuple))
+            func(buffered if many else buffered[0], *args[1:], **(kwargs or {}))
+            return None if many else args[0]
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         raise next(leaf for leaf in leaves if isinstance(leaf, cls))._refusal(f"{func} was called")

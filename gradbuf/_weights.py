@@ -14,7 +14,8 @@ from gradbuf import _C, _ipc, _layout
 from gradbuf._arrival import Arrivals, Gather
 from gradbuf._buffer import GradBuffer
 from gradbuf._channel import Channel
-from gradbuf._inventory import Inventory, check_unshared_memory
+from gradbuf._inventory import Inventory
+from gradbuf._overlap import check_unshared_memory
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=list(_LEFT_OUT))
     parser.addoption("--backend", help="of the ranks' group; by default the device's usual one")
     parser.addoption("--programs", type=int, default=200, help="how many programs to fuzz")
+    parser.addoption("--histories", type=int, default=100, help="how many histories to fuzz")
     parser.addoption("--fuzz-seed", type=int, default=0)
     parser.addoption("--other-torch", help="a version of torch to change to, by download")
 

@@ -1,8 +1,10 @@
-"""Random programs give the gradients of unwrapped autograd. `make fuzz` runs many more."""
+"""Random programs and histories give the results of plain torch. `make fuzz` runs many more."""
 
 import collections
 
 from hypothesis import HealthCheck, given, seed, settings
+from support import histories
+from support.history_run import live_through
 from support.programs import programs, run
 
 
@@ -25,3 +27,19 @@ def test_random_programs(pools, request):
     check()
     print(dict(sorted(tally.items())))
     assert tally["programs"] >= wanted and tally["with late"] and tally["with unused"]
+
+
+def test_random_histories(pools, request, tmp_path):
+    first = 100_000 * request.config.getoption("--fuzz-seed")
+    seeds = range(first, first + request.config.getoption("--histories"))
+    drawn = {seed: histories.draw(seed) for seed in seeds}
+    tally = collections.Counter()
+    for seed, history in drawn.items():
+        try:
+            pools.run(history.world, live_through, seed=seed, folder=tmp_path)
+        except AssertionError:
+            print(f"history {seed}:", history, *enumerate(history.events), sep="\n", flush=True)
+            raise
+        tally.update(["histories", *(type(event).__name__ for event in history.events)])
+    print(dict(sorted(tally.items())))
+    assert tally["Step"] >= len(seeds) and tally["Join"] and tally["WrapAgain"]

@@ -42,7 +42,7 @@ class GradbufFabricStrategy(DDPStrategy):
         return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
 
     def _scaled_backward(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        scaled = _lightning_shared.scale_loss(self._live_optimizers(), tensor)
+        scaled = _routing.scale_loss(self._live_optimizers(), tensor)
         type(self).backward(self, scaled, *args, **kwargs)
 
     def clip_gradients_norm(

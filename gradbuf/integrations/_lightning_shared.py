@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -42,20 +41,3 @@ def params_to_clip(plugin: Any, optimizer: MainGradOptimizer) -> list[torch.Tens
     if isinstance(getattr(plugin, "scaler", None), _routing.HostScaler):
         plugin.scaler.unscale_(optimizer)
     return list(plugin.main_params(optimizer))
-
-
-def scale_loss(optimizers: Iterable[Optimizer], loss: torch.Tensor) -> torch.Tensor:
-    optimizers = list(optimizers)
-    scaling = [o for o in _routing.ours(optimizers) if o.scaler.is_enabled()]
-    for optimizer in scaling:
-        if optimizer.scaler._used:
-            raise RuntimeError(
-                "gradbuf: the strategy applies the optimizer's loss_scale in backward, so this "
-                "loss would be scaled twice. Leave out scale_loss()."
-            )
-        # The wrappers then record the scaling, even if they are newer than the optimizer.
-        optimizer._binding.find(optimizer._params())
-    loss = _routing.scale_loss(optimizers, loss)
-    for optimizer in scaling:
-        optimizer.scaler._used = False
-    return loss

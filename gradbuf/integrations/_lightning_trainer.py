@@ -99,7 +99,7 @@ class GradbufStrategy(DDPStrategy):
                 self._undo_routing.append(functools.partial(delattr, plugin, method))
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        scaled = _lightning_shared.scale_loss(self.optimizers, closure_loss)
+        scaled = _routing.scale_loss(self.optimizers, closure_loss)
         return super().backward(scaled, *args, **kwargs)
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:

@@ -142,7 +142,7 @@ def scale_loss(optimizers: Iterable[Optimizer], loss: torch.Tensor) -> torch.Ten
             "cannot tell which losses are its own. Leave loss_scale out, and use the framework's "
             "fp16 mixed precision."
         )
-    return scaling[0].scale_loss(loss) if scaling else loss
+    return scaling[0].scaler._scale_for_host(loss) if scaling else loss
 
 
 def whole_state(optimizer: Optimizer) -> dict[str, Any]:

@@ -119,7 +119,6 @@ class Accelerator(accelerate.Accelerator):
         inspect.signature(DistributedDataParallel).bind(None, **self._gradbuf_kwargs)
         # A wrapper that nobody holds stops reducing. Each is kept with the parameters it has.
         self._wrappers: dict[nn.Module, tuple[DistributedDataParallel, list[int]]] = {}
-        self._own_scalings: list[object] = []
         self.scaler = self.scaler
 
     @property
@@ -209,19 +208,7 @@ class Accelerator(accelerate.Accelerator):
                 optimizer.load_state_dict(optimizer.state_dict())
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        optimizers = self._bare_optimizers()
-        scaling = [o for o in _routing.ours(optimizers) if o.scaler.is_enabled()]
-        engines = [engine for optimizer in scaling for engine in optimizer._binding.engines]
-        for engine in engines:
-            pending = engine.scaled_by and engine.scaled_by[1] == engine.reducer.backwards
-            if pending and not any(engine.scaled_by is own for own in self._own_scalings):
-                raise RuntimeError(
-                    "gradbuf: the loss would be scaled twice, since accelerator.backward() applies "
-                    "the optimizer's loss_scale. Leave scale_loss() out."
-                )
-        loss = _routing.scale_loss(optimizers, loss)
-        self._own_scalings = [engine.scaled_by for engine in engines]
-        super().backward(loss, **kwargs)
+        super().backward(_routing.scale_loss(self._bare_optimizers(), loss), **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         super().unscale_gradients(optimizer)

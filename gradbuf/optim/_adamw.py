@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from gradbuf import _C
+from gradbuf import _C, _arguments
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
-from gradbuf.optim import _kernels, _state
+from gradbuf.optim import _kernels, _state, _terms
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
 from gradbuf.optim._binding import Piece
 from gradbuf.optim._scaler import LossScale
@@ -26,6 +26,7 @@ def _settings_of(group: dict[str, Any]) -> list[Any]:
 
 
 def _check_settings(group: dict[str, Any]) -> None:
+    _arguments.as_flag("maximize", group.get("maximize"))
     if group.get("amsgrad"):
         raise ValueError(
             "gradbuf: AdamW has no amsgrad. Use MixedPrecisionOptimizer(torch.optim.AdamW(...))."
@@ -79,8 +80,13 @@ class AdamW(MainGradOptimizer):
             # torch's Adam takes a saved group without this for one with an L2 penalty.
             "decoupled_weight_decay": True,
         }
-        super().__init__(params, defaults)
-        self._set_up(max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather))
+        listed: Any = params if torch.is_tensor(params) else list(params)
+        with _terms.checking_arguments(listed):
+            super().__init__(listed, defaults)
+            self._configure(
+                max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather)
+            )
+        self._set_up()
 
     def _start(self, skipped_steps: int) -> None:
         super()._start(skipped_steps)
@@ -91,6 +97,7 @@ class AdamW(MainGradOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             _check_settings(self.defaults | param_group)
+            _terms.check_no_options_in(param_group, self.defaults)
         super().add_param_group(param_group)
 
     def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:

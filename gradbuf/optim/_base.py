@@ -7,21 +7,27 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradbuf import _devices, _engine
-from gradbuf.optim import _kernels, _verdict
+from gradbuf import _arguments, _devices, _engine, _stall
+from gradbuf._engine import Engine
+from gradbuf.optim import _kernels, _reslice, _scalings, _terms, _verdict
 from gradbuf.optim._binding import Binding, Piece, Seen
 from gradbuf.optim._scaler import LossScale, Scaler, check_positive
-from gradbuf.optim._skips import Skips
+from gradbuf.optim._skips import REFUSED, Skips
 from gradbuf.optim._stored import StoredOptimizer
 from gradbuf.optim._verdict import Tokens, Verdict
 
 _numbers = itertools.count()
+_STEP = "optimizer.step()"
+_NEVER_SCALED = (
+    "gradbuf: the optimizer has a loss_scale, but the loss was never scaled. Call "
+    "optimizer.scale_loss(loss).backward()."
+)
 
 Work = list[tuple[int, Piece]]
 """The pieces to update, each with the number of its group."""
@@ -33,6 +39,10 @@ class Options:
     unused_as_zero: bool
     shard: bool
     overlap_gather: bool
+
+    def __post_init__(self) -> None:
+        for name in ("unused_as_zero", "shard", "overlap_gather"):
+            vars(self)[name] = _arguments.as_flag(name, vars(self)[name])
 
 
 @dataclass
@@ -48,29 +58,46 @@ class Requests:
 
 
 class MainGradOptimizer(StoredOptimizer, abc.ABC):
-    def _set_up(self, max_grad_norm: float | None, options: Options) -> None:
+    def _configure(self, max_grad_norm: float | None, options: Options) -> None:
+        """Not collective. _set_up() follows."""
         if options.overlap_gather and not options.shard:
             raise ValueError("gradbuf: overlap_gather needs shard=True.")
         self.max_grad_norm = max_grad_norm
         self.scaler = Scaler(options.loss_scale)
         self._options = options
         self._held = {}
+        for number, group in enumerate(self.param_groups):
+            _terms.check_no_options_in(group, self._defaults_of(number))
+
+    def _set_up(self) -> None:
         self._start(skipped_steps=0)
         self._binding.find(self._params(), just_built=True)
         self._binding.bind()
 
     def _start(self, skipped_steps: int) -> None:
         """Makes what a copy of the optimizer does not take along."""
-        options = vars(self._options) | {"max_grad_norm": self.max_grad_norm}
-        facts = [type(self).__name__, *(f"{name}={value}" for name, value in options.items())]
-        self._binding = Binding(self, self._options.shard, facts)
+        self._binding = Binding(self, self._options.shard)
         _engine.all_optimizers[next(_numbers)] = self
         self._last: Verdict | None = None
         self._requests = Requests()
-        # One list, which the binding keeps up to date.
-        self.scaler._engines = self._binding.engines
+        self._some_stage_scales = False
         self.scaler._optimizer = weakref.ref(self)
         self._restart_skips(skipped_steps)
+
+    def _defaults_of(self, group: int) -> Iterable[str]:
+        """The names of that group's settings."""
+        return self.defaults
+
+    def _describe_options(self) -> list[str]:
+        options = vars(self._options) | {"max_grad_norm": self.max_grad_norm}
+        options |= {"clipping": self._requests.max_norm}
+        return [type(self).__name__, *(f"{name}={value}" for name, value in options.items())]
+
+    def _meet(self, engine: Engine, params: list[torch.Tensor]) -> None:
+        """Collective. The engine is new to this optimizer, and has these of its parameters."""
+        if self._options.shard and (sliced := [param for param in params if param in self._held]):
+            with self._on_device():
+                _reslice.reslice(engine, sliced, self.state, self._held)
 
     def _restart_skips(self, total: int) -> None:
         self._skips = Skips(total)
@@ -115,16 +142,23 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def _update(self, work: Work, verdict: Verdict) -> None:
         """Changes the pieces' weights and state if the verdict says so."""
 
-    def _finish_sync(self) -> tuple[bool, bool]:
+    def _finish_sync(self, call: str) -> tuple[bool, bool]:
         """Returns whether the step was aborted, and whether a rank has joined."""
         binding = self._binding
         binding.find(self._params())
         binding.check_all_wrapped()
         self._check_scale()
-        joined = not self._meets_abort() and _engine.finish(binding.engines)
+        joined = False
+        if not self._meets_abort():
+            for engine in binding.engines:
+                engine.reducer.sync_next_backward |= engine.owes_sync(self)
+            with _stall.during(call):
+                joined = _engine.finish(binding.engines)
         aborted = self._meets_abort()
-        if not self._alone(aborted):
-            binding.bind()
+        if not self._alone(aborted) and binding.bind() and not aborted:
+            # A 16-bit `.grad` that stayed would later undo what is now done to `main_grad`.
+            for engine in binding.engines:
+                engine.channel.sequencer.catch_up_with_grad(engine.reducer)
         self._check_requests()
         return aborted, joined
 
@@ -138,8 +172,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             yield
 
     def _counts(self) -> list[Seen]:
-        self._binding.find(self._params())
-        return [Seen(e.reducer.backwards, e.abort.count) for e in self._binding.engines]
+        return [Seen(e.reducer.backwards, e.abort.count) for e in self._binding.current_engines()]
 
     def _check_requests(self) -> None:
         """Drops what was asked of gradients that an abort has since dropped."""
@@ -164,7 +197,12 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _multiply_gradients(self, factor: torch.Tensor) -> None:
         # Through `.data`, these writes do not look like a layer's.
-        if grads := [piece.grad.data for _, piece in self._pieces_to_update()]:
+        pieces = [piece for _, piece in self._pieces_to_update()]
+        grads = [piece.grad.data for piece in pieces]
+        # After create_graph=True `.grad` is a copy, from which the next sync would start.
+        copies = (piece.param.grad for piece in pieces)
+        grads += [grad.data for grad in copies if grad is not None and grad.requires_grad]
+        if grads:
             torch._foreach_mul_(grads, factor)
 
     def _has_gradients(self) -> bool:
@@ -172,7 +210,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _unscale_now(self) -> None:
         """Collective. Finishes the sync, and leaves the true gradients in the buffer."""
-        aborted, _ = self._finish_sync()
+        aborted, _ = self._finish_sync("unscale_(), or clip, as the others did")
         requests = self._requests
         scaled = self.scaler.is_enabled() or requests.scale is not None
         if scaled and not (aborted or requests.unscaled) and self._has_gradients():
@@ -182,8 +220,9 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _norm_now(self) -> torch.Tensor:
         """Collective. Finishes the sync, and returns the norm that the step will find."""
-        aborted, joined = self._finish_sync()
-        with self._on_device():
+        call = "clip_grad_norm_() as the others did"
+        aborted, joined = self._finish_sync(call)
+        with self._on_device(), _stall.during(call):
             work = [] if aborted else list(self._pieces_to_update())
             return self._judge(work, None, aborted, joined).norm
 
@@ -212,11 +251,13 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             if not self._requests.unscaled:
                 self._requests.since = None
 
-    def _judge(self, work: Work, tokens: Tokens, aborted: bool, joined: bool) -> Verdict:
+    def _judge(
+        self, work: Work, tokens: Tokens, aborted: bool, joined: bool, refused: bool = False
+    ) -> Verdict:
         engine, unscale = self._binding.widest, self._unscale_factor()
         kernels = _kernels.select(engine.inventory.device)
         pieces = [piece for _, piece in work]
-        message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted)
+        message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted, refused)
         if joined:
             # Joined ranks answer syncs only. Unsharded, every rank's share is the same.
             message *= engine.channel.world
@@ -225,21 +266,55 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
         return _verdict.decide(message, engine, unscale, min(limits, default=None))
 
-    def _step(self, tokens: Tokens) -> Verdict:
-        _verdict.check_tokens(tokens)
-        binding = self._binding
-        aborted, joined = self._finish_sync()
+    def _finish_and_compare(self, tokens: Tokens) -> tuple[bool, bool, Exception | None]:
+        """_finish_sync(), and why this rank refuses the step, if it does."""
+        binding, refusal = self._binding, _verdict.tokens_error(tokens)
+        extra = "no bad tokens" if refusal is None else f"tokens={tokens!r}"
+        dense = [engine for engine in binding.current_engines() if not engine.settings.experts]
+        for number, group in enumerate(self.param_groups):
+            _terms.check_no_options_in(group, self._defaults_of(number))
+        for engine in dense:
+            engine.reducer.step_terms = binding.step_terms(engine, extra)
+            engine.reducer.step_terms_differ = False
+        try:
+            aborted, joined = self._finish_sync(_STEP)
+        finally:
+            for engine in dense:
+                engine.reducer.step_terms = 0
+        for engine in () if aborted else dense:
+            if engine.reducer.step_terms_differ:
+                facts = binding.step_facts(engine, extra)
+                difference = (
+                    None if joined else _terms.first_difference(engine, facts, f"call {_STEP}")
+                )
+                refusal = refusal or RuntimeError(
+                    "gradbuf: the ranks would step differently, so none has: "
+                    f"{difference or 'the settings of their optimizers differ'}."
+                )
         if tokens is not None and (joined or binding.widest.joining):
             raise RuntimeError(
                 "gradbuf: tokens= is not possible under join(). Let a rank without data call "
                 "optimizer.step(tokens=0) with no backward."
             )
-        with self._on_device():
+        return aborted, joined, refusal
+
+    def _step(self, tokens: Tokens) -> Verdict:
+        binding = self._binding
+        aborted, joined, refusal = self._finish_and_compare(tokens)
+        with self._on_device(), _stall.during(_STEP):
+            self._check_some_stage_scales()
+            if refusal is not None:
+                # The ranks with other parts of the model learn of it here.
+                self._judge([], None, aborted, joined, refused=True)
+                raise refusal
             work = [] if aborted else self._prepare()
             verdict = self._last = self._judge(work, tokens, aborted, joined)
+            if verdict.refused.is_cpu and verdict.refused:
+                raise RuntimeError(REFUSED)
             self._requests = Requests()
             for member in binding.engines:
-                member.count_step(self)
+                member.reducer.count_update()
+                member.note_step(self)
                 binding.seen[member] = Seen(member.reducer.backwards, member.abort.count)
             pieces = [piece for _, piece in work]
             if work:
@@ -249,29 +324,43 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                 self._gather(pieces)
             self.scaler._update(verdict.overflowed, verdict.proceed)
             self._skips.record(verdict)
-        self._skips.warn()
+        self._skips.report()
         return verdict
+
+    def _had_backward(self, engine: Engine) -> bool:
+        return engine.reducer.backwards != self._binding.seen[engine].backwards
 
     def _check_scale(self) -> None:
         """Raises if the gradients were seen to have another scale than this optimizer's."""
-        for engine in self._binding.engines:
-            if engine.reducer.backwards == self._binding.seen[engine].backwards:
-                continue
-            scaler, backwards = engine.scaled_by or (self.scaler, 0)
-            if backwards + 1 == engine.reducer.backwards and not self.scaler._always_equals(scaler):
+        for engine in filter(self._had_backward, self._binding.engines):
+            slots = (engine.slots[id(p)] for p in self._params() if id(p) in engine.slots)
+            since = self._binding.seen[engine].backwards
+            if _scalings.scaled_by_another(self.scaler, engine, slots, since):
                 raise RuntimeError(
                     "gradbuf: the loss was scaled by another optimizer, with another loss_scale. "
                     "Use one optimizer for one loss, with several groups or, in "
                     "MixedPrecisionOptimizer, a list of optimizers."
                 )
-            # Only the last stage of a pipeline has a loss.
-            stage, stages = engine.settings.place.pipeline
-            scaled = self.scaler._used or (engine.scaled_by and self.scaler._always_equals(scaler))
-            if self.scaler.is_enabled() and not scaled and stage == stages - 1:
-                raise RuntimeError(
-                    "gradbuf: the optimizer has a loss_scale, but the loss was never scaled. Call "
-                    "optimizer.scale_loss(loss).backward()."
-                )
+            has_loss = engine.settings.place.pipeline[1] == 1
+            if (
+                self.scaler.is_enabled()
+                and has_loss
+                and not _scalings.ever_scaled(self.scaler, engine)
+            ):
+                raise RuntimeError(_NEVER_SCALED)
+
+    def _check_some_stage_scales(self) -> None:
+        """Collective. Which rank of a pipeline has the loss depends on the schedule."""
+        engines, widest = self._binding.engines, self._binding.widest
+        pipelined = widest.settings.place.pipeline[1] > 1
+        if pipelined and self.scaler.is_enabled() and not self._some_stage_scales:
+            scales = any(_scalings.ever_scaled(self.scaler, engine) for engine in engines)
+            flags = [any(map(self._had_backward, engines)), scales]
+            ranks = _kernels.upload(flags, torch.float32, widest.inventory.device)
+            _verdict.share(ranks, widest)
+            had_backward, self._some_stage_scales = map(bool, ranks.tolist())
+            if had_backward and not self._some_stage_scales:
+                raise RuntimeError(_NEVER_SCALED)
 
     def _meets_abort(self) -> bool:
         """True for the first step after an abort, if no backward or sync has come between."""

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import collections
+import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 
-from gradbuf import _channel, _engine, _inventory
+from gradbuf import _engine, _overlap
 from gradbuf._engine import Engine
 from gradbuf._slices import Slice
+from gradbuf.optim import _terms
+
+if TYPE_CHECKING:
+    from gradbuf.optim._base import MainGradOptimizer
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,10 @@ def _norm_share(engine: Engine, param: torch.Tensor) -> float:
     return 1 / copies / (1 if getattr(param, "tensor_model_parallel", False) else place.tensor[1])
 
 
+def _name_in(engine: Engine, param: torch.Tensor) -> str:
+    return engine.inventory.entries[engine.slots[id(param)]].name
+
+
 @dataclass
 class Seen:
     """A wrapper's counts when this optimizer was built or last stepped."""
@@ -57,10 +68,9 @@ class Seen:
 class Binding:
     """Follows wrappers that are made later, unfrozen parameters and added groups."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, shard: bool, facts: Sequence[str]) -> None:
+    def __init__(self, optimizer: MainGradOptimizer, shard: bool) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._shard = shard
-        self._facts = facts
         self._params: list[torch.Tensor] = []
         self._found_at: tuple[int, list[int]] | None = None
         self._bound_at: tuple[int, list[int]] | None = None
@@ -72,6 +82,22 @@ class Binding:
         self.seen: dict[Engine, Seen] = {}
         # By the id of the parameter.
         self.pieces: dict[int, Piece] = {}
+        # For each engine, the groups that have its parameters: their numbers and those names.
+        self._groups: dict[Engine, dict[int, list[str]]] = {}
+        self._contents: dict[Engine, int] = {}
+
+    @property
+    def _owner(self) -> MainGradOptimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    def current_engines(self) -> list[Engine]:
+        self.find(self._owner._params())
+        return self.engines
+
+    def serves(self, engine: Engine) -> bool:
+        return engine in self._agreed
 
     def find(self, params: Iterable[torch.Tensor], just_built: bool = False) -> None:
         """Not collective."""
@@ -80,14 +106,46 @@ class Binding:
         if now != self._found_at:
             self._owners = [_engine.owner_of(param) for param in self._params]
             families = (owner.family for owner in dict.fromkeys(self._owners) if owner)
-            self.engines[:] = dict.fromkeys(e for family in families for e in family)
+            self.engines = list(dict.fromkeys(e for family in families for e in family))
             self.seen = {
                 e: Seen(e.reducer.backwards, e.abort.count)
                 if just_built
                 else self.seen.get(e, Seen())
                 for e in self.engines
             }
+            self._sort_into_groups()
             self._found_at = now
+
+    def _sort_into_groups(self) -> None:
+        self._groups = {engine: collections.defaultdict(list) for engine in self.engines}
+        sizes = (len(group["params"]) for group in self._owner.param_groups)
+        numbers = (number for number, size in enumerate(sizes) for _ in range(size))
+        for number, param, owner in zip(numbers, self._params, self._owners, strict=True):
+            if owner is not None:
+                self._groups[owner][number].append(_name_in(owner, param))
+        for groups in self._groups.values():
+            for names in groups.values():
+                names.sort()
+        self._contents = {
+            engine: _terms.checksum(map(" ".join, groups.values()))
+            for engine, groups in self._groups.items()
+        }
+
+    def _settings(self, engine: Engine, may_wait: bool) -> list[str]:
+        facts = self._owner._describe_options()
+        for number, names in self._groups[engine].items():
+            group, label = self._owner.param_groups[number], f"the group of '{names[0]}'"
+            facts += _terms.settings_of(group, self._owner._defaults_of(number), label, may_wait)
+        return facts
+
+    def step_terms(self, engine: Engine, extra: str) -> int:
+        """A checksum of step_facts()."""
+        return _terms.checksum([extra, str(self._contents[engine]), *self._settings(engine, False)])
+
+    def step_facts(self, engine: Engine, extra: str) -> list[str]:
+        groups = self._groups[engine].values()
+        members = [f"'{name}' in the group of '{names[0]}'" for names in groups for name in names]
+        return [extra, *members, *self._settings(engine, False)]
 
     def check_all_wrapped(self) -> None:
         for index, (param, owner) in enumerate(zip(self._params, self._owners, strict=True)):
@@ -106,15 +164,15 @@ class Binding:
         """The engine whose group includes all the others'."""
         return max(self.engines, key=lambda engine: engine.channel.world)
 
-    def bind(self) -> None:
-        """Collective over each wrapper that is new to this optimizer."""
+    def bind(self) -> bool:
+        """Collective over each wrapper that is new to this optimizer. False if nothing changed."""
         self.find(self._params)
         if self._bound_at == self._found_at:
-            return
+            return False
         used = [engine for engine in dict.fromkeys(self._owners) if engine]
-        for engine in used:
-            if engine not in self._agreed:
-                self._agree(engine)
+        new = [engine for engine in used if engine not in self._agreed]
+        for engine in new:
+            self._agree(engine)
         for engine in used:
             self._check_fits(engine)
         mine = {id(p): owner for p, owner in zip(self._params, self._owners, strict=True)}
@@ -122,10 +180,8 @@ class Binding:
         for engine in used:
             if self._shard:
                 engine.shard()
-            if engine not in self._agreed:
-                self._agreed.add(engine)
-                self.has_met_a_wrapper = True
-                engine.optimizers.append(self._optimizer)
+            self._agreed.add(engine)
+            self.has_met_a_wrapper = True
             for bucket, layout in enumerate(engine.buffer.buckets):
                 for slot in layout.slots:
                     entry = engine.inventory.entries[slot]
@@ -142,25 +198,36 @@ class Binding:
                         )
         self.find(self._params)
         self._bound_at = self._found_at
+        for engine in new:
+            self._owner._meet(engine, [param for _, param in self._named(engine)])
+        if new and self.widest in new:
+            self._warn_if_the_model_may_be_split()
+        return True
+
+    def _warn_if_the_model_may_be_split(self) -> None:
+        channel = self.widest.channel
+        world = 1 if channel.parent() is None else dist.get_world_size()
+        if channel.world < world and self.widest.settings.place.other_parts is None:
+            warnings.warn(
+                f"gradbuf: the wrapper's group has {channel.world} of the {world} ranks, and the "
+                "optimizer's norm, clipping and skips cover only what those hold. Say where the "
+                "rest of the model is: wrap it with parallel_groups=gradbuf.ParallelGroups("
+                "data=..., tensor=..., pipeline=...), or with data= alone if it is whole.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _named(self, engine: Engine) -> list[tuple[str, torch.Tensor]]:
         pairs = zip(self._params, self._owners, strict=True)
-        entries = engine.inventory.entries
-        return [(entries[engine.slots[id(p)]].name, p) for p, owner in pairs if owner is engine]
-
-    def _describe_params(self, engine: Engine) -> list[str]:
-        optimizer = self._optimizer()
-        assert optimizer is not None
-        rates: dict[int, str] = {}
-        for group in optimizer.param_groups:
-            rates |= dict.fromkeys(map(id, group["params"]), f"{float(group.get('lr') or 0):.6g}")
-        return [f"parameter '{name}' with lr={rates[id(p)]}" for name, p in self._named(engine)]
+        return [(_name_in(engine, p), p) for p, owner in pairs if owner is engine]
 
     def _agree(self, engine: Engine) -> None:
         engine.channel.sequencer.check_idle(engine.reducer, "Building an optimizer")
-        if (group := engine.channel.parent()) is not None:
-            facts = [*self._facts, *self._describe_params(engine)]
-            if difference := _channel.meet(group, "build the optimizer").first_difference(facts):
+        # A rank that has joined would not come. Each step compares the settings anyway.
+        if not engine.joining:
+            facts = [f"parameter '{name}'" for name, _ in self._named(engine)]
+            facts += self._settings(engine, may_wait=True)
+            if difference := _terms.first_difference(engine, facts, _terms.BUILDING):
                 raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
 
     def _check_fits(self, engine: Engine) -> None:
@@ -195,4 +262,4 @@ class Binding:
                 f"gradbuf: the optimizer has '{counts.most_common(1)[0][0]}' twice. List a tied "
                 "weight once, as model.parameters() does."
             )
-        _inventory.check_unshared_memory(named, {id(param) for _, param in named})
+        _overlap.check_unshared_memory(named, {id(param) for _, param in named})

@@ -85,7 +85,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         self._building = False
         self._group_owners = [inner for inner, _ in groups]
         self.defaults = self._inners[0].defaults
-        self._set_up(max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather))
+        self._configure(max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather))
+        self._set_up()
         for inner, group in groups:
             on_device = self._counters_on_device(group)
             for param in group["params"]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf._engine import Engine
+from gradbuf.optim import _scalings
 from gradbuf.optim._kernels import upload
 
 if TYPE_CHECKING:
@@ -74,13 +75,10 @@ class Scaler:
         # The scale, the clean steps in a row, and the credits. Replaced, never changed in place: a
         # graph may have saved the scale.
         self._state = torch.tensor(start, dtype=torch.float64, device="cpu")
-        self._used = False
-        # The wrappers whose gradients it unscales.
-        self._engines: list[Engine] = []
         self._optimizer: weakref.ref[MainGradOptimizer] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": [], "_optimizer": None}
+        return vars(self) | {"_optimizer": None}
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -91,12 +89,26 @@ class Scaler:
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or each in a container, by the scale."""
-        self._used = True
-        for engine in self._engines:
-            engine.scaled_by = (self, engine.reducer.backwards)
-        if not self._enabled:
-            return outputs
-        return tree_map_only(torch.Tensor, lambda t: t * self._scale_on(t.device), outputs)
+        return self._scale(outputs, by_user=True)
+
+    def _scale_for_host(self, loss: torch.Tensor) -> torch.Tensor:
+        if _scalings.take_pending(self, self._wrappers()):
+            raise RuntimeError(
+                "gradbuf: the loss would be scaled twice, since the framework's backward applies "
+                "the optimizer's loss_scale. Leave scale_loss() out."
+            )
+        return self._scale(loss, by_user=False)
+
+    def _scale(self, outputs: Any, by_user: bool) -> Any:
+        if self._enabled:
+            outputs = tree_map_only(torch.Tensor, lambda t: t * self._scale_on(t.device), outputs)
+        _scalings.record(self, self._wrappers(), tree_leaves(outputs), by_user)
+        return outputs
+
+    @torch._disable_dynamo
+    def _wrappers(self) -> list[Engine]:
+        optimizer = self._optimizer and self._optimizer()
+        return [] if optimizer is None else optimizer._binding.current_engines()
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Unscales the gradients now, so that you can read or clip them. All ranks call it."""

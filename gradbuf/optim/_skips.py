@@ -11,14 +11,19 @@ from gradbuf import _devices
 from gradbuf.optim._kernels import upload
 from gradbuf.optim._verdict import Verdict
 
+REFUSED = (
+    "gradbuf: no rank has made this step. One has raised in optimizer.step(), so look at its "
+    "output, or else its tokens= is a tensor that is negative or not finite."
+)
+
 
 class Skips:
     """The first skip in a row warns, and each tenfold run warns again."""
 
     def __init__(self, total: int) -> None:
         self._first_warning = self._next_warning = 1
-        # In all, and in a row.
-        self._counts = torch.tensor([total, 0], dtype=torch.int64, device="cpu")
+        # In all, in a row, and whether the last step was refused.
+        self._counts = torch.tensor([total, 0, 0], dtype=torch.int64, device="cpu")
         self._unread: collections.deque[tuple[torch.Tensor, torch.Event | None]]
         self._unread = collections.deque()
 
@@ -32,18 +37,21 @@ class Skips:
         return int(self._counts[0])
 
     def record(self, verdict: Verdict) -> None:
-        """Never waits for a GPU, so there the warning comes with a later step."""
+        """Never waits for a GPU, so there a warning or an error comes with a later step."""
         device = verdict.proceed.device
         if self._counts.device != device:
             self._counts = upload(self._counts.tolist(), torch.int64, device)
         self._counts += verdict.overflowed
         self._counts[1].mul_(~verdict.proceed)
+        self._counts[2].copy_(verdict.refused)
         copy = self._counts.to("cpu", non_blocking=True, copy=True)
         self._unread.append((copy, _devices.event_now(device)))
 
-    def warn(self) -> None:
+    def report(self) -> None:
         while self._unread and (self._unread[0][1] is None or self._unread[0][1].query()):
-            run = int(self._unread.popleft()[0][1])
+            _, run, refused = self._unread.popleft()[0].tolist()
+            if refused:
+                raise RuntimeError(REFUSED.replace("this step", "an earlier step"))
             if run == 0:
                 self._next_warning = self._first_warning
             elif run >= self._next_warning:

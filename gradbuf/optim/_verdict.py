@@ -24,7 +24,8 @@ class _Field(enum.IntEnum):
     SQUARES = 0
     ZEROS = 1
     ABORTED = 2
-    TOKENS = 3
+    REFUSED = 3
+    TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Verdict:
 
     proceed: torch.Tensor
     overflowed: torch.Tensor
+    refused: torch.Tensor
+    """A rank has raised in this step, or has given a tensor of tokens that is no count."""
     norm: torch.Tensor
     """After unscaling and normalising by tokens, before clipping."""
     zeros: torch.Tensor
@@ -40,10 +43,11 @@ class Verdict:
     """Unscales, normalises and clips a gradient."""
 
 
-def check_tokens(tokens: Tokens) -> None:
+def tokens_error(tokens: Tokens) -> ValueError | None:
     is_count = isinstance(tokens, numbers.Real) and 0 <= float(tokens) < float("inf")
-    if not (tokens is None or is_count or (torch.is_tensor(tokens) and tokens.numel() == 1)):
-        raise ValueError(f"gradbuf: tokens must be one count of zero or more, not {tokens!r}.")
+    if tokens is None or is_count or (torch.is_tensor(tokens) and tokens.numel() == 1):
+        return None
+    return ValueError(f"gradbuf: tokens must be one count of zero or more, not {tokens!r}.")
 
 
 def measure(
@@ -53,6 +57,7 @@ def measure(
     unscale: torch.Tensor,
     tokens: Tokens,
     aborted: bool,
+    refused: bool,
 ) -> torch.Tensor:
     """Returns this rank's message. It reads each gradient once."""
     stage, stages = engine.settings.place.pipeline
@@ -64,20 +69,41 @@ def measure(
         message[: _Field.ABORTED] += kernels.norm(grads, unscale) * share
     if aborted:
         message[_Field.ABORTED].fill_(1)
+    if refused:
+        message[_Field.REFUSED].fill_(1)
     if tokens is not None:
+        count = message[_Field.TOKENS + stage]
         if torch.is_tensor(tokens) and tokens.device == message.device:
-            message[_Field.TOKENS + stage].copy_(tokens.reshape(()))
+            count.copy_(tokens.detach().reshape(()))
         else:
-            message[_Field.TOKENS + stage].fill_(float(tokens))
+            count.fill_(float(tokens))
+        if torch.is_tensor(tokens):
+            # The host cannot check it without waiting, and the sum could hide a negative count.
+            message[_Field.REFUSED].copy_(~((count >= 0) & count.isfinite()))
     return message
 
 
 def share(message: torch.Tensor, engine: Engine) -> None:
     """Sums the message over every rank that holds part of the model."""
-    if engine.settings.place.splits_model:
-        dist.all_reduce(message)
-    elif engine.channel.world > 1:
-        engine.channel.sequencer.wait(engine.channel.sequencer.sum(message))
+    place, data = engine.settings.place, engine.channel
+    ranks = data.world * place.pipeline[1] * place.tensor[1]
+    if place.splits_model and ranks == dist.get_world_size():
+        _sum_over(message, None)
+        return
+    if data.world > 1:
+        data.sequencer.wait(data.sequencer.sum(message))
+    for group in place.other_parts or ():
+        _sum_over(message, group)
+
+
+def _sum_over(message: torch.Tensor, group: dist.ProcessGroup | None) -> None:
+    try:
+        dist.all_reduce(message, group=group)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "gradbuf: a rank with another part of the model has died, is stuck, or did not call "
+            f"optimizer.step(). ({error})"
+        ) from error
 
 
 def decide(
@@ -87,11 +113,12 @@ def decide(
     # tensor group count the same tokens, and so does each stage that counts any.
     tokens = message[_Field.TOKENS :].amax() / engine.settings.place.tensor[1]
     by_tokens = torch.where(tokens > 0, engine.data_size / tokens, 1)
-    # A tensor's count cannot be checked on the host. A bad one makes the step a visible skip.
-    by_tokens = torch.where(message[_Field.TOKENS :].amin() >= 0, by_tokens, torch.nan)
     norm = (message[_Field.SQUARES].sqrt() * by_tokens).float()
     factor = by_tokens * unscale
     if max_norm is not None:
         factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
-    finite, whole = norm.isfinite(), message[_Field.ABORTED] == 0
-    return Verdict(finite & whole, ~finite & whole, norm, message[_Field.ZEROS], factor.float())
+    finite, whole = norm.isfinite(), message[_Field.ABORTED : _Field.TOKENS].sum() == 0
+    refused = message[_Field.REFUSED] != 0
+    return Verdict(
+        finite & whole, ~finite & whole, refused, norm, message[_Field.ZEROS], factor.float()
+    )

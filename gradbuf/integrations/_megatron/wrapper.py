@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _creation, _family, _inventory, _report
+from gradbuf import _compiler, _creation, _family, _inventory, _report
 from gradbuf._engine import Engine, Settings, close_family
 from gradbuf._layout import Layout
 from gradbuf._parallel import Place
@@ -61,7 +61,7 @@ class MegatronWrapper(nn.Module):
     def _engines(self) -> list[Engine]:
         return [] if self._engine is None else _family.members(self._engine)
 
-    @torch._disable_dynamo(recursive=False)
+    @_compiler.passed_over
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled() and self._before_forward()
         output = self.module(*inputs, **kwargs)
@@ -100,7 +100,7 @@ class MegatronWrapper(nn.Module):
     def abort_step(self) -> None:
         """Call on a rank whose backward raised. Its data-parallel group drops the gradients."""
         if self._engine is not None:
-            self._engine.channel.sequencer.abort(self._engine.reducer)
+            _family.abort(self._engine)
 
     @property
     def step_aborted(self) -> bool:
