@@ -1,7 +1,13 @@
 """Checkpoints that are damaged or do not fit, and saves that fail."""
 
+import codecs
+import contextlib
+import copy
 import json
+import os
 import shutil
+import uuid
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,7 +15,7 @@ import torch
 import torch.distributed as dist
 from support.oracle import Stack, wrap
 from support.ranks import on_ranks
-from support.resumable import Net, build, pass_on, refuses
+from support.resumable import Net, build, pass_on, refuses, train
 from support.scripts import outcome, ranks_running
 from support.stepping import (
     assert_identical,
@@ -20,6 +26,7 @@ from support.stepping import (
 from torch import nn
 
 from gradbuf import load_checkpoint, save_checkpoint
+from gradbuf._checkpoint import folder as folders
 from gradbuf._checkpoint import storage
 
 
@@ -113,6 +120,7 @@ def test_a_save_that_fails_on_one_rank_keeps_the_last_checkpoint(rank, tmp_path)
         save_checkpoint(tmp_path / "elsewhere" if rank.index else tmp_path, model, optimizer)
     dist.barrier()
     assert load_checkpoint(tmp_path, model, optimizer) == rank.index
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 KILLED_SAVE = """
@@ -155,3 +163,146 @@ def test_a_killed_save_leaves_the_previous_checkpoint(pools, victim, calls, tmp_
     assert len(list(folder.glob("data-*"))) == 2
     assert pools.run(1, load_and_save, folder=folder) == [("first", 8)]
     assert len(list(folder.glob("data-*"))) == 1
+
+
+def tree(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.host
+@on_ranks(2)
+@pytest.mark.parametrize("victim", ["resolve_data", "describe_files", "replace"])
+def test_a_failed_save_leaves_nothing_behind(rank, victim, tmp_path):
+    model = wrap(Stack())
+    save_checkpoint(tmp_path / "old", model)
+    before = tree(tmp_path)
+    owner = {"resolve_data": storage._SavePlanner, "describe_files": folders, "replace": os}[victim]
+    failing = mock.patch.object(owner, victim, side_effect=OSError("No space left"))
+    for target in (tmp_path / "old", tmp_path / "new" / "deeper"):
+        with failing if rank.index == (victim != "replace") else contextlib.nullcontext():
+            with pytest.raises(RuntimeError, match=r"No space left.*was not saved"):
+                save_checkpoint(target, model)
+        dist.barrier()
+        assert tree(tmp_path) == before
+
+
+@pytest.mark.host
+@on_ranks(1)
+def test_a_save_removes_earlier_data_and_nothing_else(rank, tmp_path):
+    root = shutil.copytree(Path(__file__).parent / "checkpoints/format-1", tmp_path / "run")
+    (released,) = root.glob("data-*")
+    shutil.copytree(released, root / f"data-{uuid.uuid4().hex}")
+    (root / f"data-{uuid.uuid4().hex}").mkdir()
+    theirs = {path: data for path, data in tree(root).items() if released.name not in str(path)}
+    del theirs[root / "gradbuf.json"]
+    model = wrap(Stack(1))
+    save_checkpoint(root, model)
+    assert not released.exists()
+    first = root / folders.read_manifest(root).data
+    (first / "notes.txt").write_text("keep")
+    for _ in range(2):
+        save_checkpoint(root, model)
+    last = folders.read_manifest(root).data
+    left = {path: data for path, data in tree(root).items() if last not in str(path)}
+    del left[root / "gradbuf.json"]
+    assert left == theirs | {first: False, first / "notes.txt": b"keep"}
+
+
+@pytest.mark.host
+@on_ranks(1)
+def test_a_manifest_is_replaced_and_another_file_of_its_name_is_not(rank, tmp_path):
+    model, file = wrap(Stack(1)), tmp_path / "gradbuf.json"
+    save_checkpoint(tmp_path, model, extra=1)
+    file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
+    assert load_checkpoint(tmp_path, model) == 1
+    save_checkpoint(tmp_path, model)
+    file.write_bytes(file.read_bytes()[:50])
+    save_checkpoint(tmp_path, model)
+    assert len(list(tmp_path.iterdir())) == 2
+    file.write_text('{"bucket_cap_mb": 25}')
+    before = tree(tmp_path)
+    with pytest.raises(RuntimeError, match="not a checkpoint's manifest"):
+        save_checkpoint(tmp_path, model)
+    assert tree(tmp_path) == before
+
+
+@pytest.mark.host
+@on_ranks(1)
+def test_the_home_folder_and_urls(rank, tmp_path):
+    model, before = wrap(Stack(1)), os.getcwd()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, HOME=str(tmp_path / "home")))
+        stack.callback(os.chdir, before)
+        os.chdir(tmp_path)
+        for url in ("unknown://bucket/run", Path("unknown://bucket/run")):
+            for call in (save_checkpoint, load_checkpoint):
+                with pytest.raises(RuntimeError, match=r"'unknown:/+bucket/run' is a URL"):
+                    call(url, model)
+        assert not tree(tmp_path)
+        save_checkpoint("./~/run", model, extra="in a folder called ~")
+        assert load_checkpoint("~/run", model) == "in a folder called ~"
+        save_checkpoint("~/run", model, extra="at home")
+        assert load_checkpoint(Path("~/run"), model) == "at home"
+    assert load_checkpoint(tmp_path / "home/run", model) == "at home"
+
+
+@pytest.mark.host
+@on_ranks(2)
+@pytest.mark.parametrize("call", [save_checkpoint, load_checkpoint])
+def test_a_bad_argument_on_one_rank_raises_on_all(rank, call, tmp_path):
+    module = Stack(1)
+    # It has yet to meet its wrapper, which takes all ranks.
+    optimizer = fused(module.parameters())
+    good = {"path": tmp_path, "model": wrap(module), "optimizer": optimizer}
+    save_checkpoint(**good)
+    for bad, kind, message in [
+        ({"path": None}, RuntimeError, "not NoneType"),
+        ({"model": module.state_dict()}, TypeError, "model must be a torch.nn.Module"),
+        ({"optimizer": [optimizer]}, RuntimeError, "optimizer must be one optimizer"),
+        ({"process_group": "data"}, ValueError, "must be a process group"),
+    ]:
+        with pytest.raises(kind if rank.index else RuntimeError, match=f"gradbuf: .*{message}"):
+            call(**good | (bad if rank.index else {}))
+    other = load_checkpoint if call is save_checkpoint else save_checkpoint
+    with pytest.raises(RuntimeError, match=rf"came to call {call.__name__}\(\), but rank 1 to"):
+        (other if rank.index else call)(**good)
+
+
+class LoadsInPlace(torch.optim.AdamW):
+    def load_state_dict(self, saved):
+        for state in self.state.values():
+            state["exp_avg"].zero_()
+        super().load_state_dict(saved)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["fused", "mixed", torch.optim.AdamW, LoadsInPlace])
+@pytest.mark.parametrize("hook", ["pre", "post"])
+def test_a_load_that_fails_in_one_ranks_optimizer_changes_nothing(rank, kind, hook, tmp_path):
+    def run(steps):
+        if isinstance(kind, str):
+            model, optimizer = build(rank, kind, module=Stack)
+        else:
+            torch.manual_seed(0)
+            model = wrap(Stack().to(rank.device))
+            optimizer = kind(model.parameters())
+            optimizer.scale_loss = lambda loss: loss
+        train(rank, model, optimizer, range(steps))
+        optimizer.param_groups[0]["lr"] = 0.01 * steps
+        return model, optimizer
+
+    def everything(model, optimizer):
+        saved = copy.deepcopy(optimizer.state_dict())
+        return (model.state_dict(), saved["state"]), saved["param_groups"]
+
+    save_checkpoint(tmp_path, *run(3))
+    ours, twin = run(1), run(1)
+    if rank.index:
+        getattr(ours[1], f"register_load_state_dict_{hook}_hook")(lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match=r"division by zero.*Nothing was loaded"):
+        load_checkpoint(tmp_path, *ours)
+    for pair in (ours, twin):
+        torch.manual_seed(0)
+        train(rank, *pair, [1])
+    assert_identical(everything(*ours)[0], everything(*twin)[0])
+    assert everything(*ours)[1] == everything(*twin)[1]

@@ -319,3 +319,20 @@ def test_format_1_still_opens(rank):
             state[index], expected | ({} if param.dim() == 1 else {"master_weight": master})
         )
         assert torch.equal(param.cpu(), master.to(param.dtype))
+
+
+@pytest.mark.host
+@on_ranks(1)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_frozen_float8_weight_keeps_its_bits(rank, dtype, tmp_path):
+    def make(bits):
+        module = Stack(1)
+        module.base = nn.Parameter(bits.view(16, 16).view(dtype).t(), requires_grad=False)
+        model = wrap(module)
+        return model, fused(model.parameters(), shard=True)
+
+    bits = torch.arange(256, dtype=torch.uint8)
+    save_checkpoint(tmp_path, *make(bits.clone()))
+    model, optimizer = make(torch.zeros_like(bits))
+    load_checkpoint(tmp_path, model, optimizer)
+    assert torch.equal(model.module.base.t().view(torch.uint8).flatten(), bits)

@@ -121,3 +121,84 @@ def test_exported_masters_follow_edited_weights(rank):
     model.layers[0].bias.data.fill_(3)
     assert (masters_of(optimizer)[1] == 3).all()
     assert optimizer.full_state_dict(masters=False)["state"] == {}
+
+
+def trained(rank, kind, steps, **options):
+    torch.manual_seed(steps)
+    model = wrap(Stack(2, BF16).to(rank.device))
+    policy = DynamicLossScale(initial=4, growth_interval=1)
+    optimizer = BUILDERS[kind](model.parameters(), shard=True, **{"loss_scale": policy} | options)
+    train(rank, model, optimizer, range(steps))
+    return model, optimizer
+
+
+@on_ranks(2)
+@both_optimizers
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_torchs_full_state_dict_has_every_element(rank, kind, broadcast, steps):
+    scale = {} if steps else {"loss_scale": None}
+    first, second = trained(rank, kind, 3, **scale), trained(rank, kind, steps, **scale)
+    options = functools.partial(dcp_state.StateDictOptions, full_state_dict=True)
+    weights, state = dcp_state.get_state_dict(*first, options=options(cpu_offload=broadcast))
+    whole = first[1].full_state_dict()["state"]
+    if rank.index == 0 or not broadcast:
+        assert_identical(list(state["state"].values()), list(whole.values()))
+    dist_options = options(broadcast_from_rank0=broadcast)
+    dcp_state.set_model_state_dict(second[0], weights, options=dist_options)
+    dcp_state.set_optimizer_state_dict(*second, state, options=dist_options)
+    for pair in (first, second):
+        train(rank, *pair, [3])
+    assert_identical(snapshot(*second), snapshot(*first))
+    assert second[1].scaler.get_scale() == first[1].scaler.get_scale()
+
+
+@on_ranks(2)
+def test_slices_and_whole_state_are_never_taken_for_each_other(rank):
+    first, second = trained(rank, "fused", 3), trained(rank, "fused", 1)
+    before, share = snapshot(*second), dcp_state.get_optimizer_state_dict(*first)
+    assert all("exp_avg" not in state for state in share["state"].values())
+    options = functools.partial(dcp_state.StateDictOptions, full_state_dict=True)
+    with pytest.raises(RuntimeError, match="broadcast_from_rank0 left part of the state out"):
+        dcp_state.set_optimizer_state_dict(
+            *second, {} if rank.index else share, options=options(broadcast_from_rank0=True)
+        )
+    whole, own = first[1].full_state_dict(), first[1].state_dict()
+    (key,) = [key for key in own["state"][0] if key.startswith("exp_avg@")]
+    for entries in (
+        own["state"][0] | whole["state"][0],
+        own["state"][0] | {"other@0:1@0,1": torch.zeros(1)},
+        {k: v for k, v in whole["state"][0].items() if k != "exp_avg"}
+        | {key: own["state"][0][key]},
+    ):
+        with pytest.raises(ValueError, match="mixes a slice with whole tensors"):
+            second[1].load_state_dict(own | {"state": own["state"] | {0: entries}})
+    assert_identical(snapshot(*second), before)
+    second[0].load_state_dict(first[0].state_dict())
+    dcp_state.set_optimizer_state_dict(*second, share, options=options())
+    assert_identical(snapshot(*second), snapshot(*first))
+
+
+@on_ranks(2)
+def test_ranks_with_different_entries_raise_before_they_gather(rank):
+    _, optimizer = trained(rank, "fused", 1)
+    if rank.index:
+        optimizer.state.popitem()
+    with pytest.raises(RuntimeError, match=r"cannot be joined: .*no state in 'layers\.1\.bias'"):
+        optimizer.full_state_dict()
+
+
+@on_ranks(1)
+@both_optimizers
+def test_a_load_that_fails_late_changes_nothing(rank, kind):
+    first, second, twin = (trained(rank, kind, steps) for steps in (3, 1, 1))
+    saved = first[1].state_dict()
+    saved["param_groups"][0] |= {"lr": 5.0, "novelty": 1}
+    saved["param_groups"][0]["gradbuf"] |= {"skipped_steps": 3, "shared_state": [{"count": 1}]}
+    with second[1].register_load_state_dict_post_hook(lambda _: 1 / 0):
+        with pytest.raises(ZeroDivisionError):
+            second[1].load_state_dict(saved)
+    assert second[1].state_dict()["param_groups"] == twin[1].state_dict()["param_groups"]
+    for pair in (second, twin):
+        train(rank, *pair, [1])
+    assert_identical(snapshot(*second), snapshot(*twin))

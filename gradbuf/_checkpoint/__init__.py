@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
-import uuid
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf._checkpoint import contents, folder, restore
-from gradbuf._checkpoint.party import Party
+from gradbuf._checkpoint import contents, folder, restore, undo
+from gradbuf._checkpoint.party import AgreedError, Party
 from gradbuf.optim._stored import StoredOptimizer
 
 
 def _bare(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
     """Frameworks hand out wrappers of gradbuf's optimizers, which would hide masters and slices."""
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer must be one optimizer or None, not {type(optimizer).__name__}")
     inner = optimizer
     while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
         inner = wrapped
@@ -41,24 +41,33 @@ def save_checkpoint(
     # It takes a second to import.
     from gradbuf._checkpoint import storage
 
-    party = Party.of(model, process_group)
-    together = functools.partial(party.together, "The checkpoint was not saved")
+    party = Party.of(model, process_group, "save_checkpoint", "The checkpoint was not saved")
     with party.on_device():
-        with together():
-            root = Path(path)
+        with party.together():
+            root = folder.locate(path)
+            folder.check_replaceable(root)
+            made = folder.missing_folders(root)
             mine = contents.Contents(party, model, _bare(optimizer), extra)
-            root.mkdir(parents=True, exist_ok=True)
-        data = root / party.gather(folder.data_name(uuid.uuid4()))[0]
-        items = mine.items(party.gather(mine.checksums))
-        with together():
-            storage.write(data, items, party.group)
-            files = folder.describe_files(data, party.rank)
-        described = party.gather((party.coordinates, files))
-        with together():
-            if party.rank == 0:
-                all_files = {name: facts for _, own in described for name, facts in own.items()}
-                ranks = [coordinates for coordinates, _ in described]
-                folder.commit(root, folder.Manifest(data.name, party.sizes, ranks, all_files))
+        data = root / party.gather(folder.new_data_name())[0]
+        try:
+            checksums = party.gather(mine.checksums)
+            with party.together():
+                items = mine.items(checksums)
+                data.mkdir(parents=True, exist_ok=True)
+            with party.together():
+                storage.write(data, items, party.group)
+                files = folder.describe_files(data, party.rank)
+            described = party.gather((party.coordinates, files))
+            with party.together():
+                if party.rank == 0:
+                    all_files = {name: facts for _, own in described for name, facts in own.items()}
+                    ranks = [coordinates for coordinates, _ in described]
+                    folder.commit(root, folder.Manifest(data.name, party.sizes, ranks, all_files))
+        except BaseException as error:
+            # After any other error, rank 0 may still be about to commit this data.
+            if party.rank == 0 or isinstance(error, AgreedError):
+                folder.abandon(data, made)
+            raise
 
 
 def load_checkpoint(
@@ -76,23 +85,26 @@ def load_checkpoint(
     """
     from gradbuf._checkpoint import storage
 
-    party = Party.of(model, process_group)
-    optimizer = _bare(optimizer)
-    together = functools.partial(party.together, "Nothing was loaded")
+    party = Party.of(model, process_group, "load_checkpoint", "Nothing was loaded")
     with party.on_device():
-        restore.bind(optimizer)
-        with together():
-            root = Path(path)
+        with party.together():
+            optimizer = _bare(optimizer)
+            root = folder.find(path)
             manifest = folder.read_manifest(root)
             folder.verify_files(root, manifest, party.rank, party.world)
         if len(set(party.gather(manifest.data))) > 1:
             raise RuntimeError(f"gradbuf: the ranks see different checkpoints in {root}.")
-        with together():
+        restore.bind(optimizer)
+        with party.together():
             staged = restore.Staged(party, manifest, storage.Reader(root / manifest.data))
             staged.read(model, optimizer)
-        # A module's own loading code may raise when part of the model has changed.
-        with restore.undone_on_error(model), together():
-            model.load_state_dict(staged.model_state)
-        if optimizer is not None:
-            optimizer.load_state_dict(staged.optimizer_state)
+        # Their own loading code and hooks may raise when part of them has changed.
+        with contextlib.ExitStack() as backups:
+            with party.together():
+                backups.enter_context(undo.of_model(model))
+                model.load_state_dict(staged.model_state)
+            with party.together():
+                if optimizer is not None:
+                    backups.enter_context(undo.of_optimizer(optimizer))
+                    optimizer.load_state_dict(staged.optimizer_state)
     return staged.extra

@@ -9,6 +9,7 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
         "groups": [{"algorithm", "params": [name], "settings"}]
         "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sliced
         "other_state": the entries that belong to no parameter
+        "unjoinable": {name: (order, start, stop)} of state that fits only this rank's slice, if any
     "extra": the caller's
 """
 
@@ -17,7 +18,6 @@ from __future__ import annotations
 import io
 import math
 import pickle
-import zlib
 from typing import Any
 
 import torch
@@ -28,7 +28,8 @@ from gradbuf._checkpoint import names
 from gradbuf._checkpoint.parts import Part
 from gradbuf._checkpoint.party import Party
 from gradbuf._slices import Slice
-from gradbuf.optim import _state
+from gradbuf.optim import _state, _tensors
+from gradbuf.optim._stored import StoredOptimizer
 
 
 def index_key(rank: int) -> str:
@@ -51,7 +52,7 @@ def _check_loadable(value: object, what: str) -> None:
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{what} could not be loaded again: it may hold only tensors, plain values and "
-            "containers of those"
+            "containers of those, or classes given to torch.serialization.add_safe_globals()"
         ) from error
 
 
@@ -72,11 +73,6 @@ def _is_stored_apart(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
-def _checksum(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
-    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-    return tuple(tensor.shape), zlib.crc32(raw.numpy().data)
-
-
 class Contents:
     """Not collective."""
 
@@ -91,8 +87,8 @@ class Contents:
         self._in_subgroups: set[str] = set()
         self._keys = {name: self._key(name, value) for name, value in self._model.items()}
         # Only a wrapper's parameters are sure to be the same on all replicas.
-        self.checksums = {
-            self._keys[name]: _checksum(value)
+        self.checksums: dict[str, object] = {
+            self._keys[name]: _tensors.checksum(value)
             for name, value in self._model.items()
             if _is_stored_apart(value) and _engine.owner_of(value) is None
         }
@@ -108,6 +104,9 @@ class Contents:
             if not _is_stored_apart(v)
         ]
         _check_loadable(extra, "extra")
+        opaque = {type(v): v for values in states for v in values if _tensors.is_opaque(v)}
+        for kind, example in opaque.items():
+            _check_loadable(example, f"the optimizer's {kind.__name__}")
         _check_loadable(
             [inline, self._modules, self._optimizer], "the model's or the optimizer's state"
         )
@@ -144,11 +143,19 @@ class Contents:
             for param, index, name in zip(group["params"], values["params"], own, strict=True):
                 if state := saved["state"].get(index):
                     state, held = _state.with_plain_keys(state, param)
+                    if held is None and isinstance(optimizer, StoredOptimizer):
+                        held = optimizer._held.get(param)
                     self._check_covered(name, param, held)
                     self._state[name] = (param, state, held)
                     self._keys.setdefault(name, self._key(name, param))
+                    if held is not None:
+                        self.checksums[self._outline_key(name)] = _state.outline(state, param, held)
         others = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
         self._optimizer = {"groups": groups, "other_state": others}
+
+    def _outline_key(self, name: str) -> str:
+        # No name in a model starts with a dot.
+        return f".optimizer/{self._keys[name]}"
 
     def _check_covered(self, name: str, param: torch.Tensor, held: Slice | None) -> None:
         owner = _engine.owner_of(param)
@@ -165,6 +172,12 @@ class Contents:
             for key, own in self.checksums.items()
             if any(others.get(key, own) != own for others in checksums_by_rank)
         }
+        unjoinable = {
+            name: (held.order, held.start, held.stop)
+            for name, (_, state, held) in self._state.items()
+            if held is not None
+            and (self._outline_key(name) in varying or any(map(_tensors.is_opaque, state.values())))
+        }
         items: dict[str, Part | bytes] = {}
 
         def leaf(
@@ -174,12 +187,15 @@ class Contents:
                 return {"value": value}
             mine = f"rank{self._party.rank}/" if self._keys[name] in varying else ""
             key = f"{kind}/{mine}{self._keys[name]}{suffix}"
-            items[key] = Part(value.detach(), held)
+            opaque = kind == "optimizer" and _tensors.is_opaque(value)
+            items[key] = _to_bytes(value) if opaque else Part(value.detach(), held)
             return {"key": key}
 
         def entry(name: str, key: Any) -> dict[str, Any]:
             param, state, held = self._state[name]
             value = state[key]
+            if name in unjoinable:
+                return {"value": value}
             if _state.is_per_element(key, value, param, held):
                 return leaf("optimizer", name, f"/{key}", value, held) | {"per_element": True}
             if torch.is_tensor(value) and value.dim() == 0:
@@ -198,7 +214,8 @@ class Contents:
                 if isinstance(value, nn.Parameter)
                 and (self._keys[name] in varying or name in self._in_subgroups)
             ],
-            "optimizer": self._optimizer and self._optimizer | {"state": state},
+            "optimizer": self._optimizer
+            and self._optimizer | {"state": state, "unjoinable": unjoinable},
             "extra": self._extra,
         }
         return items | {index_key(self._party.rank): _to_bytes(index)}

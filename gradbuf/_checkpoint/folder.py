@@ -2,15 +2,19 @@
 
 Each save fills a new data folder and then replaces the manifest, which is atomic. So whenever a
 save dies, the manifest names a whole checkpoint.
+
+A save deletes only files that are known to be gradbuf's: those that the manifest lists, and those
+with a save's names in a data folder whose own name is signed.
 """
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import json
 import os
 import re
-import shutil
-import uuid
+import secrets
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +22,11 @@ from pathlib import Path
 VERSION = 1
 MANIFEST = "gradbuf.json"
 _DATA = re.compile(r"data-[0-9a-f]{32}")
+_WRITTEN = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|gradbuf\.json")
+# How each manifest begins.
+_OPENING = b'{\n "version": 1,\n "data": "data-'
+# Path() leaves one slash of a URL's two.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:/")
 _CHUNK_BYTES = 1 << 24
 
 
@@ -31,8 +40,83 @@ class Manifest:
     files: dict[str, dict[str, int]]
 
 
-def data_name(unique: uuid.UUID) -> str:
-    return f"data-{unique.hex}"
+def locate(path: str | os.PathLike[str]) -> Path:
+    text = os.fsdecode(path)
+    if _URL.match(text):
+        raise ValueError(
+            f"'{text}' is a URL, and a checkpoint needs a folder that all ranks see. Mount the "
+            "storage, or copy the folder"
+        )
+    return Path(os.path.expanduser(text))
+
+
+def find(path: str | os.PathLike[str]) -> Path:
+    """Also finds a checkpoint in a folder that is really called `~` or `s3:`."""
+    literal = Path(os.fsdecode(path))
+    if (literal / MANIFEST).is_file():
+        if not (Path(os.path.expanduser(literal)) / MANIFEST).is_file() or _URL.match(str(literal)):
+            return literal
+    return locate(path)
+
+
+def _signed(half: str) -> str:
+    return f"data-{half}{hashlib.sha256(f'gradbuf {half}'.encode()).hexdigest()[:16]}"
+
+
+def new_data_name() -> str:
+    """Its second half signs the first, so the folder is known as ours from the moment it exists."""
+    return _signed(secrets.token_hex(8))
+
+
+def missing_folders(root: Path) -> list[Path]:
+    """Those that making `root` would make, the innermost first."""
+    return [path for path in (root, *root.parents) if not os.path.lexists(path)]
+
+
+def _listed(root: Path) -> tuple[str, set[str]] | None:
+    """The data folder and the files that a manifest of any version names."""
+    try:
+        fields = json.loads((root / MANIFEST).read_bytes())
+        return (fields["data"], set(fields["files"])) if _DATA.fullmatch(fields["data"]) else None
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+def check_replaceable(root: Path) -> None:
+    file = root / MANIFEST
+    if not os.path.lexists(file):
+        return
+    # One that is damaged or cut short is ours all the same.
+    if file.is_file() and (
+        _listed(root) or _OPENING.startswith(file.read_bytes()[: len(_OPENING)])
+    ):
+        return
+    raise FileExistsError(
+        f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or save to "
+        "another folder"
+    )
+
+
+def _remove(data: Path, listed: set[str] | None = None) -> None:
+    """The folder stays if it holds anything else. Several ranks may do this at once."""
+    if data.is_symlink():
+        return
+    with contextlib.suppress(OSError):
+        for file in list(data.iterdir()):
+            if _WRITTEN.fullmatch(file.name) if listed is None else file.name in listed:
+                with contextlib.suppress(OSError):
+                    file.unlink()
+        data.rmdir()
+
+
+def abandon(data: Path, made: list[Path]) -> None:
+    """Removes what a failed save has made, unless it got as far as replacing the manifest."""
+    with contextlib.suppress(OSError):
+        if (listed := _listed(data.parent)) is None or listed[0] != data.name:
+            _remove(data)
+    for path in made:
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 def _describe(file: Path) -> dict[str, int]:
@@ -68,12 +152,16 @@ def commit(root: Path, manifest: Manifest) -> None:
     draft.write_text(json.dumps({"version": VERSION, **asdict(manifest)}, indent=1) + "\n")
     for path in (draft, data, root):
         _flush(path)
+    earlier = _listed(root)
     os.replace(draft, root / MANIFEST)
     _flush(root)
-    # The checkpoint before this one, and what killed saves have left.
+    if earlier is not None:
+        _remove(root / earlier[0], earlier[1])
+    # What killed saves have left.
     for other in root.iterdir():
-        if _DATA.fullmatch(other.name) and other != data:
-            shutil.rmtree(other, ignore_errors=True)
+        if other != data and (earlier is None or other.name != earlier[0]):
+            if _DATA.fullmatch(other.name) and other.name == _signed(other.name[5:21]):
+                _remove(other)
 
 
 def read_manifest(root: Path) -> Manifest:
@@ -81,7 +169,7 @@ def read_manifest(root: Path) -> Manifest:
     if not file.is_file():
         raise RuntimeError(f"there is no checkpoint in {root}: it has no {MANIFEST}")
     try:
-        fields = json.loads(file.read_text())
+        fields = json.loads(file.read_bytes())
         if (version := fields.pop("version")) <= VERSION:
             manifest = Manifest(**fields)
             if not _DATA.fullmatch(manifest.data) or ".metadata" not in manifest.files:

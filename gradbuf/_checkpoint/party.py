@@ -19,22 +19,60 @@ AXES = ("pipeline", "tensor", "expert")
 _Value = TypeVar("_Value")
 
 
+class AgreedError(RuntimeError):
+    """All ranks raise it at the same point, so none of them goes on."""
+
+
+@contextlib.contextmanager
+def _together(group: dist.ProcessGroup | None, call: str, outcome: str) -> Iterator[None]:
+    meeting = None
+    if group is not None and group.size() > 1:
+        meeting = _channel.meet(group, f"call {call}()")
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).removeprefix("gradbuf: ").rstrip(".") or type(error).__name__
+        kind: type[RuntimeError] = AgreedError
+        if meeting is not None:
+            try:
+                meeting.first_problem(f"on rank {dist.get_rank()}, {cause}")
+            except RuntimeError:
+                # The block's own error says more than that others did not come.
+                kind = RuntimeError
+        raise kind(f"gradbuf: {cause}. {outcome}.") from error
+    if meeting is not None and (problem := meeting.first_problem(None)):
+        raise AgreedError(f"gradbuf: {problem}. {outcome}.")
+
+
+def _wrong_argument(model: object, group: object) -> Exception | None:
+    if not isinstance(model, nn.Module):
+        return TypeError(f"gradbuf: model must be a torch.nn.Module, not {type(model).__name__}.")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        return ValueError(f"gradbuf: process_group must be a process group, not {group!r}.")
+    return None
+
+
 @dataclass(frozen=True)
 class Party:
     group: dist.ProcessGroup | None
     place: Place
     device: torch.device
+    call: str
+    outcome: str
+    """What holds if the call fails."""
 
     @staticmethod
-    def of(model: nn.Module, group: dist.ProcessGroup | None) -> Party:
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"gradbuf: model must be a torch.nn.Module, not {type(model).__name__}."
-            )
-        if group is None and dist.is_initialized():
-            group = dist.group.WORLD
-        elif group is not None and not isinstance(group, dist.ProcessGroup):
+    def of(model: nn.Module, group: dist.ProcessGroup | None, call: str, outcome: str) -> Party:
+        """If it raises, so does the other ranks' first together()."""
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"gradbuf: this rank is not a member of process_group ({group!r}).")
+        error = _wrong_argument(model, group)
+        if not isinstance(group, dist.ProcessGroup):
+            group = dist.group.WORLD if dist.is_initialized() else None
+        if error is not None:
+            with contextlib.suppress(RuntimeError), _together(group, call, outcome):
+                raise error
+            raise error
         # By the parameters, since `model` may be a wrapper's module. By the wrappers too, since
         # a copy of one has no engine yet.
         owners = dict.fromkeys(map(_engine.owner_of, model.parameters()))
@@ -45,7 +83,7 @@ class Party:
         place = max(places, key=lambda p: [getattr(p, axis)[1] for axis in AXES], default=Place())
         accelerators = _devices.accelerators()
         devices = (tensor.device for tensor in model.parameters() if tensor.device in accelerators)
-        return Party(group, place, next(devices, torch.device("cpu")))
+        return Party(group, place, next(devices, torch.device("cpu")), call, outcome)
 
     @property
     def members(self) -> list[int]:
@@ -77,18 +115,6 @@ class Party:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    @contextlib.contextmanager
-    def together(self, outcome: str) -> Iterator[None]:
-        """If the block raises on any rank, all raise."""
-        meeting = None
-        if self.group is not None and self.world > 1:
-            meeting = _channel.meet(self.group, "call save_checkpoint() or load_checkpoint()")
-        try:
-            yield
-        except Exception as error:
-            cause = str(error).removeprefix("gradbuf: ").rstrip(".")
-            if meeting is not None:
-                meeting.first_problem(f"on rank {dist.get_rank()}, {cause}")
-            raise RuntimeError(f"gradbuf: {cause}. {outcome}.") from error
-        if meeting is not None and (problem := meeting.first_problem(None)):
-            raise RuntimeError(f"gradbuf: {problem}. {outcome}.")
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """If the block raises on any rank, all raise. A rank that does not come is named."""
+        return _together(self.group, self.call, self.outcome)

@@ -5,10 +5,8 @@ Everything is read into host memory first, so that a failure on any rank changes
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +17,7 @@ from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.parts import Part
 from gradbuf._checkpoint.party import Party
 from gradbuf._slices import Slice
-from gradbuf.optim import _state
+from gradbuf.optim import _state, _tensors
 from gradbuf.optim._stored import StoredOptimizer
 
 if TYPE_CHECKING:
@@ -30,18 +28,6 @@ def bind(optimizer: torch.optim.Optimizer | None) -> None:
     """Collective if the optimizer was built before its model was wrapped."""
     if isinstance(optimizer, StoredOptimizer):
         optimizer._bind()
-
-
-@contextlib.contextmanager
-def undone_on_error(model: nn.Module) -> Iterator[None]:
-    before = model.state_dict()
-    for key, value in before.items():
-        before[key] = value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
-    try:
-        yield
-    except BaseException:
-        model.load_state_dict(before)
-        raise
 
 
 def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) -> None:
@@ -104,6 +90,27 @@ class Staged:
         self._parts[leaf["key"]] = Part(tensor, wanted)
         return tensor
 
+    def _stage_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Slice | None) -> Any:
+        """The metadata does not tell if an entry in one piece has a class of its own."""
+        if "value" in leaf:
+            return leaf["value"]
+        key, per_element = leaf["key"], leaf.get("per_element")
+        data: bytes | None = None
+        if self._reader.is_bytes(key):
+            data = self._reader.read_bytes(key)
+        elif wanted is None or wanted.numel > 0:
+            data = self._reader.read_if_in_one_piece(key)
+        if data is None:
+            return self._stage(leaf, param, wanted) if per_element else self._stage(leaf)
+        value = contents.from_bytes(data)
+        if wanted is not None:
+            _state.check_cuttable("the checkpoint", {key: value})
+        if _tensors.is_opaque(value) or not per_element:
+            return value
+        if wanted is not None:
+            return wanted.cut(value).clone()
+        return torch.empty_like(param, dtype=value.dtype, device="cpu").copy_(value)
+
     def _plan_model(self, model: nn.Module) -> None:
         # The model's own dict, since that can carry each module's version.
         self.model_state = contents.model_state(model)
@@ -143,10 +150,9 @@ class Staged:
                 wanted = (
                     optimizer._slice_of(param) if isinstance(optimizer, StoredOptimizer) else None
                 )
+                self._check_same_slice(name, wanted)
                 state = {
-                    key: self._stage(leaf, param, wanted)
-                    if leaf.get("per_element")
-                    else self._stage(leaf)
+                    key: self._stage_entry(leaf, param, wanted)
                     for key, leaf in saved["state"].get(name, {}).items()
                     if ours or key != _state.MASTER
                 }
@@ -155,6 +161,17 @@ class Staged:
         self.optimizer_state = {"state": states, "param_groups": groups}
         if isinstance(optimizer, StoredOptimizer):
             optimizer._match(self.optimizer_state)
+
+    def _check_same_slice(self, name: str, wanted: Slice | None) -> None:
+        saved = self._index["optimizer"].get("unjoinable", {}).get(name)
+        if saved is not None and (
+            wanted is None or saved != (wanted.order, wanted.start, wanted.stop)
+        ):
+            raise ValueError(
+                f"the optimizer's state of '{name}' is not one value for each element, so its "
+                "slices cannot be cut anew. Load it with shard=True, and with the ranks and the "
+                "bucket size that saved it"
+            )
 
     def _check_groups(self, named: list[list[str]], algorithms: list[str]) -> None:
         """Parameters may change places within a group. Groups may not: schedulers go by place."""

@@ -115,9 +115,19 @@ class Reader:
     def _run(self, reads: list[planner.ReadItem], destination: _LoadPlanner) -> None:
         self._files.read_data(planner.LoadPlan(reads), destination).wait()
 
-    def read_bytes(self, key: str) -> bytes:
+    def is_bytes(self, key: str) -> bool:
+        return isinstance(self._stored(key), metadata.BytesStorageMetadata)
+
+    def read_if_in_one_piece(self, key: str) -> bytes | None:
+        """What torch.save() made of the tensor."""
+        stored = self._stored(key)
+        if [chunk.sizes for chunk in stored.chunks] == [stored.size]:
+            return self.read_bytes(key, stored.chunks[0].offsets)
+        return None
+
+    def read_bytes(self, key: str, corner: torch.Size | None = None) -> bytes:
         destination = _LoadPlanner({})
-        index, nowhere = metadata.MetadataIndex(key), torch.Size([0])
+        index, nowhere = metadata.MetadataIndex(key, corner), torch.Size([0])
         kind = planner.LoadItemType.BYTE_IO
         self._run([planner.ReadItem(kind, index, nowhere, index, nowhere, nowhere)], destination)
         return destination.bytes

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,9 +14,10 @@ import torch
 from torch import optim
 
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _state
+from gradbuf.optim import _loans, _methods, _packages, _state
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
 from gradbuf.optim._binding import Piece
+from gradbuf.optim._loans import Loan
 from gradbuf.optim._scaler import LossScale
 from gradbuf.optim._verdict import Tokens, Verdict
 
@@ -24,12 +28,13 @@ _ELEMENTWISE = (
 )
 # Per-element state of those optimizers and of Muon, whose shapes a load can therefore check.
 _PER_ELEMENT = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", _state.MASTER)
+_NARROW = (torch.bfloat16, torch.float16)
 
 _wrapped: weakref.WeakKeyDictionary[optim.Optimizer, weakref.ref[MixedPrecisionOptimizer]]
 _wrapped = weakref.WeakKeyDictionary()
 
 
-def _check_inner(inner: object, needs_elementwise: bool) -> None:
+def _check_inner(inner: object, shard: bool, elementwise: bool) -> None:
     name = type(inner).__name__
     if not isinstance(inner, optim.Optimizer):
         raise TypeError(f"gradbuf: MixedPrecisionOptimizer takes torch optimizers, not a {name}.")
@@ -40,7 +45,20 @@ def _check_inner(inner: object, needs_elementwise: bool) -> None:
             f"gradbuf: MixedPrecisionOptimizer cannot run {name}. It needs an optimizer that "
             "updates the tensors in its param_groups once, from dense gradients."
         )
-    if needs_elementwise and type(inner) not in _ELEMENTWISE:
+    try:
+        inspect.signature(type(inner).step).bind(inner)
+    except TypeError as error:
+        raise ValueError(
+            f"gradbuf: MixedPrecisionOptimizer cannot run {name}, whose step() needs arguments "
+            f"({error}). Use a variant that steps from the gradients alone."
+        ) from None
+    if shard and _packages.quantizes_in_blocks(inner):
+        raise ValueError(
+            f"gradbuf: {name} quantizes its state in blocks, so it does not treat each element by "
+            "itself, and the ranks' slices could not be joined or cut anew. Use it without "
+            "shard=True."
+        )
+    if shard and not elementwise and type(inner) not in _ELEMENTWISE:
         raise ValueError(
             f"gradbuf: shard=True gives an optimizer flat slices, and {name} may need whole "
             "tensors. If it treats each element by itself, pass elementwise=True."
@@ -49,11 +67,27 @@ def _check_inner(inner: object, needs_elementwise: bool) -> None:
 
 def _refuse_direct_use(inner: optim.Optimizer, *_: object) -> None:
     outer = _wrapped[inner]()
-    if outer is not None and not outer._lending:
+    if outer is not None and not outer._stepping:
         raise RuntimeError(
             "gradbuf: step, save and load through the MixedPrecisionOptimizer, not the "
             f"{type(inner).__name__} inside it."
         )
+
+
+def _call_on_masters(inner: optim.Optimizer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    method = functools.partial(getattr(type(inner), name), inner)
+    outer = _wrapped[inner]() if inner in _wrapped else None
+    if outer is None or outer._lending:
+        return method(*args, **kwargs)
+
+    def lent(value: object) -> object:
+        proxy = outer._proxies.get(value) if torch.is_tensor(value) else None
+        return proxy if proxy is not None and proxy in inner.state else value
+
+    def call() -> Any:
+        return method(*map(lent, args), **{key: lent(value) for key, value in kwargs.items()})
+
+    return _methods.call_within(functools.partial(outer._lend_to_method, name), call)
 
 
 class MixedPrecisionOptimizer(MainGradOptimizer):
@@ -62,6 +96,9 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     Several, such as Muon and AdamW, share one norm and one loss scale. The wrapper has their very
     groups, so a scheduler may be attached to either. The keywords are those of AdamW, and
     `elementwise` tells `shard` that an unknown optimizer treats each element by itself.
+
+    Methods that an inner optimizer adds, such as eval(), act on the masters and then reach the
+    weights. They may be called on either optimizer.
     """
 
     def __init__(
@@ -77,7 +114,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     ) -> None:
         self._inners = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         for inner in self._inners:
-            _check_inner(inner, shard and not elementwise)
+            _check_inner(inner, shard, elementwise)
         self._group_owners: list[optim.Optimizer] = []
         groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
         self._building = True
@@ -91,12 +128,18 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             on_device = self._counters_on_device(group)
             for param in group["params"]:
                 if state := inner.state.get(param):
-                    self.state[param] = _state.converted(state, param, None, None, on_device, False)
+                    self.state[param] = _state.converted(
+                        state, param, None, None, on_device, copy=False, to_fp32=True
+                    )
         self._claim_inners()
 
     def _claim_inners(self) -> None:
-        self._lending = False
+        self._lending = self._stepping = False
+        # What the inner optimizers see for each parameter. They may keep these as keys.
+        self._proxies: dict[torch.Tensor, torch.Tensor] = {}
         for inner in self._inners:
+            for name in _methods.added_by(inner):
+                vars(inner).setdefault(name, functools.partial(_call_on_masters, inner, name))
             # What is left belongs to no parameter, as a step count of the whole optimizer may.
             for param in self._params():
                 inner.state.pop(param, None)
@@ -104,6 +147,14 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             inner.register_state_dict_pre_hook(_refuse_direct_use)
             inner.register_load_state_dict_pre_hook(_refuse_direct_use)
             _wrapped[inner] = weakref.ref(self)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """An inner optimizer's own method. If several have it, their results come as a list."""
+        inners = () if name.startswith("_") else vars(self).get("_inners", ())
+        methods = [getattr(inner, name) for inner in inners if name in _methods.added_by(inner)]
+        if not methods:
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        return methods[0] if len(methods) == 1 else functools.partial(_methods.call_all, methods)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("_inners", "_group_owners", "_building")
@@ -118,7 +169,12 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if self._building:
             return super().add_param_group(param_group)
         inner = self._inners[-1]
-        inner.add_param_group(param_group)
+        # Helpers that it calls must see the parameters themselves.
+        self._lending = True
+        try:
+            inner.add_param_group(param_group)
+        finally:
+            self._lending = False
         group = inner.param_groups[-1]
         if not set(self._params()).isdisjoint(group["params"]):
             inner.param_groups.pop()
@@ -126,8 +182,14 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         self.param_groups.append(group)
         self._group_owners.append(inner)
 
+    def _owner_of(self, group: dict[str, Any]) -> optim.Optimizer:
+        return self._group_owners[list(map(id, self.param_groups)).index(id(group))]
+
+    def _unpacked(self, group: dict[str, Any], state: dict[Any, Any]) -> dict[Any, Any]:
+        return _packages.unpacked(self._owner_of(group), state)
+
     def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
-        inner = self._group_owners[list(map(id, self.param_groups)).index(id(group))]
+        inner = self._owner_of(group)
         decoupled = "decoupled_weight_decay"
         if saved.get("weight_decay") and saved.get(decoupled, group.get(decoupled)) != group.get(
             decoupled
@@ -148,8 +210,13 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         return [{key: value for key, value in s if not torch.is_tensor(key)} for s in states]
 
     def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
-        for inner, state in zip(self._inners, states, strict=False):
-            inner.state.update(state)
+        # torch's tools for state drop empty containers, or leave None in their place.
+        for inner, state in zip(
+            self._inners, itertools.chain(states, itertools.repeat(None)), strict=False
+        ):
+            for key in [key for key in inner.state if not torch.is_tensor(key)]:
+                del inner.state[key]
+            inner.state.update(state or {})
 
     def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
         known = all(type(inner).__module__.startswith("torch.") for inner in self._inners)
@@ -196,15 +263,17 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         # A weight that is not its master's cast has been loaded or edited since the last step.
         dense = [(master, _state.dense_weight(weight, master)) for master, weight in narrow]
         kernel.run([(master, weight, Op.MERGE.value, 1) for master, weight in dense])
-        for master, grad in zip(masters, grads, strict=True):
-            master.grad = grad
+        loans = [self._loan(p.param, m, g) for p, m, g in zip(pieces, masters, grads, strict=True)]
+        self._stepping = True
         try:
-            with self._lend({p.param: m for p, m in zip(pieces, masters, strict=True)}):
+            with contextlib.ExitStack() as stack:
+                for inner in self._inners:
+                    stack.enter_context(_packages.overrides_carried(inner, loans))
+                stack.enter_context(self._lend(loans))
                 for inner in self._inners:
                     inner.step()
         finally:
-            for master in masters:
-                master.grad = None
+            self._stepping = False
         kernel.run([(master, weight, Op.CAST.value, 1) for master, weight in dense])
         for (_, weight), (_, written) in zip(narrow, dense, strict=True):
             if written is not weight:
@@ -212,33 +281,110 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
 
     def _master(self, piece: Piece) -> torch.Tensor:
         master = _state.master_of(piece, self.state[piece.param])
-        return (piece.weight if master is None else master).detach().requires_grad_()
+        return (piece.weight if master is None else master).detach()
+
+    def _loan(self, param: torch.Tensor, master: torch.Tensor, grad: torch.Tensor | None) -> Loan:
+        proxy = self._proxies.get(param)
+        if proxy is None or proxy.device != master.device or proxy.dtype != master.dtype:
+            proxy = self._proxies[param] = master.new_empty(0)
+        return Loan(param, proxy, master, grad)
 
     @contextlib.contextmanager
-    def _lend(self, masters: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-        """Shows the optimizers masters in place of the parameters, for one step.
+    def _lend(self, loans: list[Loan]) -> Iterator[None]:
+        """Shows the optimizers masters in place of the parameters, and the state, for one call.
 
         At all other times their groups have the model's parameters, so that zero_grad() and a
         host's search for gradients work on either optimizer.
         """
+        by_param = {loan.param: loan for loan in loans}
+        places = list(zip(self.param_groups, self._group_owners, strict=True))
         originals = [group["params"] for group in self.param_groups]
-        for group, inner in zip(self.param_groups, self._group_owners, strict=True):
-            for param in group["params"]:
-                if param in masters:
-                    state = self.state[param]
-                    inner.state[masters[param]] = {
-                        k: v for k, v in state.items() if k != _state.MASTER
-                    }
-            group["params"] = [masters.get(param, param) for param in group["params"]]
+        lent = [(by_param[p], inner) for g, inner in places for p in g["params"] if p in by_param]
+        for loan, inner in lent:
+            loan.begin()
+            state = self.state.get(loan.param, {})
+            inner.state[loan.proxy] = {k: v for k, v in state.items() if k != _state.MASTER}
+        for group in self.param_groups:
+            group["params"] = [by_param[p].proxy if p in by_param else p for p in group["params"]]
         self._lending = True
         try:
             yield
         finally:
             self._lending = False
-            for group, inner, params in zip(
-                self.param_groups, self._group_owners, originals, strict=True
-            ):
+            _loans.end(loans, self._inners)
+            for (group, _), params in zip(places, originals, strict=True):
                 group["params"] = params
-                for param in params:
-                    if param in masters:
-                        self.state[param].update(inner.state.pop(masters[param], {}))
+            for loan, inner in lent:
+                returned = inner.state.pop(loan.proxy, {})
+                if returned or loan.param in self.state:
+                    state = self.state[loan.param]
+                    for key in state.keys() - returned.keys() - {_state.MASTER}:
+                        del state[key]
+                    state.update(returned)
+
+    @contextlib.contextmanager
+    def _lend_to_method(self, name: str) -> Iterator[None]:
+        """With shard=True it is collective if the method writes to the weights."""
+        if self._lending:
+            yield
+            return
+        grad_enabled = torch.is_grad_enabled()
+        # No step could update a master that was made in inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            pieces = self._sliced_pieces()
+            params = (p for p in self._params() if p.requires_grad or self.state.get(p))
+            loans = [self._loan_of(param, pieces.get(param)) for param in params]
+            writes = _methods.Writes()
+            try:
+                with self._lend(loans), torch.set_grad_enabled(grad_enabled), writes:
+                    yield
+            finally:
+                for loan in loans:
+                    if loan.dropped_grad:
+                        loan.param.grad = None
+                written = [loan for loan in loans if loan.replaced or writes.touched(loan.master)]
+                self._publish(written, pieces, f"call the optimizer's {name}()")
+
+    def _publish(self, written: list[Loan], pieces: dict[torch.Tensor, Piece], call: str) -> None:
+        """Brings the masters' values to the weights of all ranks."""
+        for loan in written:
+            param = loan.param
+            if param.dtype in _NARROW:
+                self.state[param][_state.MASTER] = loan.master
+                (pieces[param].weight if param in pieces else param).copy_(loan.master)
+        torch.autograd.graph.increment_version([loan.param for loan in written])
+        if changed := [pieces[loan.param] for loan in written if loan.param in pieces]:
+            for meeting, _ in self._meetings(pieces.values(), call):
+                meeting.first_problem(None)
+            with self._on_device():
+                self._gather(changed)
+
+    def _sliced_pieces(self) -> dict[torch.Tensor, Piece]:
+        """Brings each parameter's state and weight to where a step would find them."""
+        if not self._options.shard:
+            return {}
+        self._bind()
+        for engine in self._binding.engines:
+            if engine.weights is not None:
+                engine.weights.adopt()
+        pieces = {}
+        for group in self.param_groups:
+            for param in group["params"]:
+                if (piece := self._binding.pieces.get(id(param))) is not None:
+                    pieces[param] = piece
+                    if self._held.get(param) is not piece.slice:
+                        self._hold(piece, group)
+        return pieces
+
+    def _loan_of(self, param: torch.Tensor, piece: Piece | None) -> Loan:
+        """Needs no gradient buffer, which may be released, and no wrapper yet."""
+        state = self.state.get(param, {})
+        if piece is None and state:
+            _state.check_slice("a parameter that is not wrapped", self._held.get(param), None)
+        master = weight = (param if piece is None else piece.weight).detach()
+        if weight.dtype in _NARROW and _state.MASTER in state:
+            master = state[_state.MASTER].copy_(_state.merged(state[_state.MASTER], weight))
+        elif weight.dtype in _NARROW:
+            master = master.float()
+        grad = param.grad if param.grad is None or piece is None else piece.grad
+        return self._loan(param, master, None if grad is None else grad.data.to(master))

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf import _C
 from gradbuf._backends import DTYPES
 from gradbuf._inventory import is_dense
 from gradbuf._slices import Slice
+from gradbuf.optim import _tensors
 from gradbuf.optim._binding import Piece
 
 MASTER = "master_weight"
@@ -48,14 +49,62 @@ def with_sliced_keys(
 def with_plain_keys(
     state: dict[Any, Any], param: torch.Tensor
 ) -> tuple[dict[Any, Any], Slice | None]:
+    """Of entries that differ only in their slice, it keeps one: see check_unmixed()."""
     plain, held = {}, None
     for key, value in state.items():
-        if isinstance(key, str) and (match := _SLICED_KEY.fullmatch(key)):
-            key, start, stop, order = match.groups()
-            dims = tuple(int(dim) for dim in order.split(",") if dim)
-            held = Slice(tuple(param.shape), dims, int(start), int(stop))
-        plain[key] = value
+        key, part = _split_key(key, param)
+        plain[key], held = value, part or held
     return plain, held
+
+
+def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Slice | None]:
+    if not isinstance(key, str) or not (match := _SLICED_KEY.fullmatch(key)):
+        return key, None
+    key, start, stop, order = match.groups()
+    dims = tuple(int(dim) for dim in order.split(",") if dim)
+    return key, Slice(tuple(param.shape), dims, int(start), int(stop))
+
+
+def without_whole_twins(state: dict[Any, Any], param: torch.Tensor) -> dict[Any, Any]:
+    """Drops each whole entry that is also there as a slice."""
+    sliced = {plain for plain, part in (_split_key(key, param) for key in state) if part}
+    return {key: value for key, value in state.items() if key not in sliced}
+
+
+def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None:
+    plain, held = with_plain_keys(state, param)
+    if held is None:
+        return
+    for key, value in state.items():
+        part = _split_key(key, param)[1]
+        whole = param.dim() > 0 and is_per_element(key, value, param, None)
+        unlike = part != held if part else whole and not is_per_element(key, value, param, held)
+        if unlike or len(plain) < len(state):
+            raise ValueError(
+                f"gradbuf: the saved state of {name} mixes a slice with whole tensors or other "
+                f"slices: it has {', '.join(map(str, state))}. Load one rank's state_dict(), or a "
+                "full_state_dict()."
+            )
+
+
+def outline(state: dict[Any, Any], param: torch.Tensor, held: Slice | None) -> list[str]:
+    """The ranks' slices of a parameter's state can be joined only if they have the same outline."""
+    if held is None:
+        return ["whole state" if state else "no state"]
+
+    def describe(key: object, value: object) -> str:
+        tensors = [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf) and leaf.dim()]
+        for tensor in tensors:
+            if _tensors.is_opaque(tensor):
+                return f"{key} as a {type(tensor).__name__} of elements {held.start} to {held.stop}"
+        if is_per_element(key, value, param, held):
+            return f"{key} as a {tensors[0].dtype} for each element"
+        sums = (
+            f" of shape {shape} and CRC {crc}" for shape, crc in map(_tensors.checksum, tensors)
+        )
+        return f"{key}{','.join(sums)}"
+
+    return [describe(key, value) for key, value in state.items()]
 
 
 def is_per_element(key: object, value: object, param: torch.Tensor, held: Slice | None) -> bool:
@@ -107,25 +156,42 @@ def check_slice(name: str, held: Slice | None, wanted: Slice | None) -> None:
         )
 
 
+def check_cuttable(name: str, state: dict[Any, Any]) -> None:
+    for key, value in state.items():
+        if _tensors.is_opaque(value):
+            raise ValueError(
+                f"gradbuf: the {key} of {name} is a {type(value).__name__}, which cannot be cut "
+                "into slices or joined from them. Use this optimizer without shard=True."
+            )
+
+
 def converted(
     state: dict[Any, Any],
     param: torch.Tensor,
     held: Slice | None,
     wanted: Slice | None,
     counters_on_device: bool,
+    *,
     copy: bool,
+    to_fp32: bool,
 ) -> dict[Any, Any]:
-    """Returns the state in fp32 on the parameter's device, cut down to `wanted` if it is whole."""
+    """Returns the state on the parameter's device, cut down to `wanted` if it is whole.
+
+    `to_fp32` is for state that was not made for a master, and so has the weight's dtype.
+    """
 
     def moved(tensor: torch.Tensor, copy: bool = copy) -> torch.Tensor:
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        dtype = torch.float32 if to_fp32 and tensor.is_floating_point() else tensor.dtype
+        if _tensors.is_opaque(tensor):
+            return _tensors.moved(tensor, param.device, copy=copy).to(dtype)
         return tensor.detach().to(param.device, dtype, copy=copy)
 
     result = {}
     for key, value in state.items():
-        if wanted is not None and held is None and is_per_element(key, value, param, None):
+        whole = is_per_element(key, value, param, None) and not _tensors.is_opaque(value)
+        if whole and wanted is not None and held is None:
             result[key] = moved(wanted.cut(value), copy=True)
-        elif wanted is None and is_per_element(key, value, param, None):
+        elif whole and wanted is None:
             result[key] = moved(value)
             if result[key].stride() != param.stride():
                 # torch's fused optimizers pair elements by their place in memory.
@@ -135,6 +201,12 @@ def converted(
         else:
             result[key] = tree_map_only(torch.Tensor, moved, value)
     return result
+
+
+def merged(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The master, but the weight wherever that has been loaded or edited. A step does the same."""
+    weight = weight.detach().to(master.device)
+    return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
 def laid_out(value: torch.Tensor, piece: Piece, key: str) -> torch.Tensor:

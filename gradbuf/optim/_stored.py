@@ -9,28 +9,42 @@ the first group has one more entry, since tools that convert state keep only sta
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from gradbuf import _channel
+from gradbuf._meeting import Meeting
 from gradbuf._slices import Slice
-from gradbuf.optim import _state
+from gradbuf.optim import _state, _tensors, _torch_options
 from gradbuf.optim._binding import Binding, Piece
 from gradbuf.optim._scaler import Scaler
 
 if TYPE_CHECKING:
+    from gradbuf.optim._base import Options
     from gradbuf.optim._skips import Skips
 
 _Group = dict[str, Any]
 
 
+def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return _tensors.moved(tensor, "cpu", copy=True)
+
+
+def _on(leaf: Any, device: torch.device | str | None) -> Any:
+    if device is None or not torch.is_tensor(leaf) or leaf.device == torch.device(device):
+        return leaf
+    return _tensors.moved(leaf, device, copy=False)
+
+
 class StoredOptimizer(torch.optim.Optimizer):
     scaler: Scaler
     _binding: Binding
+    _options: Options
     _skips: Skips
     # What the state of a parameter covers, unless that is all of it.
     _held: dict[torch.Tensor, Slice]
@@ -44,12 +58,16 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
         """The same for one parameter's state. `shape` is what per-element tensors must have."""
 
+    def _unpacked(self, group: _Group, state: dict[Any, Any]) -> dict[Any, Any]:
+        """One parameter's saved state, in the form that a step uses."""
+        return state
+
     def _shared_state(self) -> list[dict[Any, Any]]:
         """Of each inner optimizer, the state that belongs to no parameter."""
         return []
 
     def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
-        pass
+        """Replaces it."""
 
     def _counters_on_device(self, group: _Group) -> bool:
         return bool(group.get("fused") or group.get("capturable"))
@@ -71,9 +89,12 @@ class StoredOptimizer(torch.optim.Optimizer):
         held = self._held.get(param) if self.state.get(param) else None
         _state.check_slice(f"'{piece.name}'", held, piece.slice)
         if param in self.state:
-            on_device = self._counters_on_device(group)
-            state = _state.converted(self.state[param], param, held, piece.slice, on_device, False)
-            self.state[param] = state
+            state, on_device = self.state[param], self._counters_on_device(group)
+            if held != piece.slice:
+                _state.check_cuttable(f"'{piece.name}'", state)
+            self.state[param] = _state.converted(
+                state, param, held, piece.slice, on_device, copy=False, to_fp32=False
+            )
         self._held.pop(param, None)
         if piece.slice is not None:
             self._held[param] = piece.slice
@@ -81,7 +102,11 @@ class StoredOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """With shard=True this is one rank's part. As in torch, the tensors are the live ones."""
         with self.register_state_dict_post_hook(StoredOptimizer._add_extras, prepend=True):  # type: ignore[arg-type]
-            return super().state_dict()
+            saved = super().state_dict()
+        if self._options.shard and _torch_options.asked_for("full_state_dict"):
+            self._bind()
+            return self._made_whole(saved, masters=True)
+        return saved
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
         for index, param in enumerate(self._params()):
@@ -98,19 +123,49 @@ class StoredOptimizer(torch.optim.Optimizer):
             "shared_state": self._shared_state(),
         }
 
-    def _await_all_ranks(self) -> None:
-        """Scripts often save on one rank, whose gathers would meet the others' next buckets."""
-        sharded = (p.engine for p in self._binding.pieces.values() if p.slice is not None)
-        for engine in dict.fromkeys(sharded):
-            if engine.channel.world == 1 or (group := engine.channel.parent()) is None:
-                continue
+    def _meetings(
+        self, pieces: Iterable[Piece], call: str
+    ) -> Iterator[tuple[Meeting, list[Piece]]]:
+        """One for each wrapper that has other ranks, with its pieces."""
+        by_engine = collections.defaultdict(list)
+        for piece in pieces:
+            by_engine[piece.engine].append(piece)
+        for engine, own in by_engine.items():
+            if engine.channel.world > 1 and (group := engine.channel.parent()) is not None:
+                yield _channel.meet(group, call), own
+
+    def _agree_to_gather(self) -> None:
+        """Collective. All ranks raise unless each is here, and would gather the same tensors."""
+        sharded = [piece for piece in self._binding.pieces.values() if piece.slice is not None]
+        for meeting, pieces in self._meetings(sharded, "save the optimizer's state"):
+            facts = []
+            for piece in pieces:
+                state = self.state.get(piece.param, {})
+                held = self._held.get(piece.param) if state else None
+                entries = _state.outline(state, piece.param, held)
+                facts += [f"{entry} in '{piece.name}'" for entry in entries]
             try:
-                _channel.meet(group, "save the optimizer's state").first_problem(None)
+                difference = meeting.first_difference(facts)
             except RuntimeError as error:
+                # Scripts often save on one rank, whose gathers would meet the others' next buckets.
                 raise RuntimeError(
                     "gradbuf: not every rank came to save. The optimizer's state is sharded, so "
                     "save it on all ranks, not only the main process."
                 ) from error
+            if difference:
+                raise RuntimeError(
+                    f"gradbuf: the ranks' slices of the optimizer's state cannot be joined: "
+                    f"{difference}. Use save_checkpoint(), or this optimizer without shard=True."
+                )
+            with meeting.raising_together():
+                self._check_joinable(pieces)
+        self._check_joinable(sharded)
+
+    def _check_joinable(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if (state := self.state.get(piece.param)) and (held := self._held.get(piece.param)):
+                _state.check_slice(f"'{piece.name}'", held, piece.slice)
+                _state.check_cuttable(f"'{piece.name}'", state)
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
         """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
@@ -118,8 +173,10 @@ class StoredOptimizer(torch.optim.Optimizer):
         Without `masters` it holds nothing that an optimizer of torch's would carry along unused.
         """
         self._bind()
-        self._await_all_ranks()
-        saved = self.state_dict()
+        return self._made_whole(self.state_dict(), masters)
+
+    def _made_whole(self, saved: dict[str, Any], masters: bool) -> dict[str, Any]:
+        self._agree_to_gather()
         for index, param in enumerate(self._params()):
             state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
             whole = {}
@@ -130,20 +187,67 @@ class StoredOptimizer(torch.optim.Optimizer):
                     _state.check_slice(f"parameter {index}", held, self._slice_of(param))
                     value = _state.gathered(value, self._binding.pieces[id(param)])
                 if key == _state.MASTER:
-                    # As the next step would, take the weight wherever it has been edited.
-                    weight = param.detach().to(value.device)
-                    value = torch.where(value.to(weight.dtype) == weight, value, weight.float())
-                whole[key] = tree_map_only(torch.Tensor, lambda t: t.to("cpu", copy=True), value)
+                    value = _state.merged(value, param)
+                whole[key] = tree_map_only(torch.Tensor, _copy_on_cpu, value)
             if whole:
                 saved["state"][index] = whole
+        # A scheduler writes into a learning rate that is a tensor.
+        saved["param_groups"] = copy.deepcopy(saved["param_groups"])
         return saved
+
+    @contextlib.contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """The old state waits on the host, so that a device never holds it beside the new."""
+        owners = list(self.state)
+        leaves, structure = tree_flatten(list(self.state.values()))
+        devices = [leaf.device if torch.is_tensor(leaf) else None for leaf in leaves]
+        leaves = [_on(leaf, "cpu") for leaf in leaves]
+        groups = [(group, dict(group)) for group in self.param_groups]
+        held, skips, scale = dict(self._held), self._skips, self.scaler._saved()
+        shared = self._shared_state()
+        try:
+            yield
+        except BaseException:
+            self.state = collections.defaultdict(dict)
+            states = tree_unflatten(map(_on, leaves, devices), structure)
+            self.state.update(zip(owners, states, strict=True))
+            for group, settings in groups:
+                group.clear()
+                group.update(settings)
+            self._held, self._skips = held, skips
+            self.scaler._restore(scale)
+            self._restore_shared_state(shared)
+            raise
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's state_dict() or a whole one, torch's too. An error changes nothing."""
-        saved = state_dict.copy()
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            saved = hook(self, saved) or saved
-        self._bind()
+        with self._undone_on_error():
+            saved = state_dict.copy()
+            for hook in self._optimizer_load_state_dict_pre_hooks.values():
+                saved = hook(self, saved) or saved
+            self._bind()
+            if _torch_options.asked_for("broadcast_from_rank0"):
+                self._check_broadcast(saved)
+            self._take(saved)
+            for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+                post_hook(self)
+
+    def _check_broadcast(self, saved: dict[str, Any]) -> None:
+        """Collective. torch leaves on rank 0 the entries that the optimizer did not have yet."""
+        indices = (index for group in saved["param_groups"] for index in group["params"])
+        states = (saved["state"].get(index, {}) for index in indices)
+        keys = dict(zip(map(id, self._params()), states, strict=False))
+        for meeting, pieces in self._meetings(self._binding.pieces.values(), "load the optimizer"):
+            facts = [
+                f"{sorted(map(str, keys.get(id(p.param), ())))} for '{p.name}'" for p in pieces
+            ]
+            if difference := meeting.first_difference(facts):
+                raise RuntimeError(
+                    f"gradbuf: broadcast_from_rank0 left part of the state out: {difference}. "
+                    "Give every rank the full state, without that option."
+                )
+
+    def _take(self, saved: dict[str, Any]) -> None:
         found = self._match(saved)
         groups = copy.deepcopy(saved["param_groups"])
         extras = groups[0].pop(_state.EXTRAS, {})
@@ -155,17 +259,22 @@ class StoredOptimizer(torch.optim.Optimizer):
         for param, group, state, held in found:
             wanted = self._slice_of(param) or held
             on_device = self._counters_on_device(group)
-            self.state[param] = _state.converted(state, param, held, wanted, on_device, True)
+            # An optimizer of torch's carries the extras along, but rounds the master with the rest.
+            for_master = bool(extras) and state.get(_state.MASTER, param).dtype is torch.float32
+            self.state[param] = _state.converted(
+                state, param, held, wanted, on_device, copy=True, to_fp32=not for_master
+            )
             if wanted is not None:
                 self._held[param] = wanted
         for group, values in zip(self.param_groups, groups, strict=True):
             own = ("params", *_state.IMPLEMENTATION)
             group.update({key: value for key, value in values.items() if key not in own})
-        others = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+        numbers = {index for group in groups for index in group["params"]}
+        others = {
+            k: v for k, v in saved["state"].items() if not isinstance(k, int) and k not in numbers
+        }
         self._restore_shared_state(extras.get("shared_state") or [copy.deepcopy(others)])
         self._restart_skips(extras.get("skipped_steps", 0))
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
 
     def _match(
         self, saved: dict[str, Any]
@@ -188,16 +297,23 @@ class StoredOptimizer(torch.optim.Optimizer):
                 f"have {sizes[1]}."
             )
         found = []
+        merged_by_torch = _torch_options.asked_for("full_state_dict")
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             self._check_group(group, saved_group)
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if state := saved["state"].get(index):
                     piece = self._binding.pieces.get(id(param))
                     name = f"parameter {index}" if piece is None else f"'{piece.name}'"
-                    state, held = _state.with_plain_keys(state, param)
+                    if merged_by_torch:
+                        # Its whole entries are ours from before the load.
+                        state = _state.without_whole_twins(state, param)
+                    _state.check_unmixed(name, state, param)
+                    state, held = _state.with_plain_keys(self._unpacked(group, state), param)
                     # A parameter that has no slice yet is checked by _hold() when it gets one.
                     if piece is not None:
                         _state.check_slice(name, held, piece.slice)
+                        if held != piece.slice:
+                            _state.check_cuttable(name, state)
                     shape = tuple(param.shape) if held is None else (held.numel,)
                     self._check_state(name, state, shape)
                     found.append((param, group, state, held))

@@ -1,0 +1,76 @@
+"""Puts a model and an optimizer back as they were, when a load fails on any rank."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradbuf.optim import _tensors
+from gradbuf.optim._stored import StoredOptimizer
+
+
+@contextlib.contextmanager
+def of_model(model: nn.Module) -> Iterator[None]:
+    before = model.state_dict()
+    for key, value in before.items():
+        before[key] = value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+    try:
+        yield
+    except BaseException:
+        model.load_state_dict(before)
+        raise
+
+
+def of_optimizer(
+    optimizer: torch.optim.Optimizer | None,
+) -> contextlib.AbstractContextManager[None]:
+    """It calls no load_state_dict(), whose hooks could fail again and which may round the state."""
+    if optimizer is None:
+        return contextlib.nullcontext()
+    if isinstance(optimizer, StoredOptimizer):
+        return optimizer._undone_on_error()
+    return _of_everything_in(optimizer)
+
+
+def _reachable(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """The containers and tensors in its attributes, and in those of optimizers that it wraps."""
+    params = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    found: dict[int, Any] = {}
+    pending: list[Any] = [vars(optimizer)]
+    while pending:
+        value = pending.pop()
+        if id(value) in found or id(value) in params:
+            continue
+        if isinstance(value, torch.optim.Optimizer):
+            pending.append(vars(value))
+        elif isinstance(value, (dict, list, tuple)):
+            found[id(value)] = value
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, torch.Tensor):
+            found[id(value)] = value
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _of_everything_in(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    values = _reachable(optimizer)
+    dicts = [(value, dict(value)) for value in values if isinstance(value, dict)]
+    lists = [(value, list(value)) for value in values if isinstance(value, list)]
+    tensors = [(v, _tensors.moved(v, "cpu", copy=True)) for v in values if torch.is_tensor(v)]
+    try:
+        yield
+    except BaseException:
+        for mapping, items in dicts:
+            mapping.clear()
+            mapping.update(items)
+        for sequence, elements in lists:
+            sequence[:] = elements
+        with torch.no_grad():
+            for tensor, backup in tensors:
+                tensor.copy_(backup)
+        raise

@@ -1,0 +1,48 @@
+"""A master, as an inner optimizer sees it for the length of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from gradbuf.optim._methods import storage_of
+
+
+@dataclass
+class Loan:
+    param: torch.Tensor
+    proxy: torch.Tensor
+    """Stands in the optimizer's group. It has no memory outside a loan."""
+    master: torch.Tensor
+    grad: torch.Tensor | None
+    replaced: bool = False
+    """Whether the optimizer has assigned `.data`."""
+    dropped_grad: bool = False
+
+    def begin(self) -> None:
+        self.proxy.data = self.master
+        self.proxy.requires_grad_(self.param.requires_grad)
+        self.proxy.grad = self.grad
+
+
+def end(loans: list[Loan], optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """Leaves the optimizers' values in the masters. The groups must still have the proxies."""
+    for loan in loans:
+        loan.dropped_grad = loan.grad is not None and loan.proxy.grad is None
+        loan.replaced = storage_of(loan.proxy) != storage_of(loan.master)
+    if replaced := [loan for loan in loans if loan.replaced]:
+        # After a swap, an optimizer has kept the memory that is about to be overwritten.
+        homes = {storage_of(loan.master) for loan in replaced}
+        for optimizer in optimizers:
+            listed = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            for kept in tree_leaves(vars(optimizer)):
+                if storage_of(kept) in homes and id(kept) not in listed:
+                    kept.data = kept.data.clone()
+        for loan in replaced:
+            loan.master.copy_(loan.proxy.detach())
+    for loan in loans:
+        loan.proxy.grad = None
+        loan.proxy.data = loan.master.new_empty(0)
