@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.oracle import WIDTH, Stack, Twins, batch, loss_of, wrap
+from support.oracle import WIDTH, Stack, Twins, batch, loss_of, normal_step, wrap
 from support.ranks import Rank, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -282,3 +282,13 @@ def test_a_forgotten_process_group_under_a_launcher():
         pytest.raises(RuntimeError, match="init_proc"),
     ):
         wrap(Stack())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16])
+def test_frozen_tensors_of_a_type_that_the_back_end_lacks(rank, dtype):
+    module = Stack(1)
+    module.base = nn.Parameter(torch.full((4,), 1 + rank.index).to(dtype), requires_grad=False)
+    module.register_buffer("scales", torch.tensor(2 + 2 * rank.index).to(dtype))
+    Twins(rank, module).train(normal_step(rank), steps=1)
+    assert module.base.cpu().float().tolist() == [1] * 4 and module.scales.cpu().float() == 2

@@ -81,3 +81,33 @@ def test_a_bypassed_wrapper_needs_zero_grad_buffer(rank):
     twins.train(program, zeroing="buffer")
     with pytest.raises(RuntimeError, match=r"call zero_grad_buffer\(\)"):
         twins.train(program, zeroing="none")
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("route", [[-1, 1], [1, -1]], ids=str)
+def test_a_tied_writer_whose_placeholder_is_not_zeros_raises(rank, route):
+    module = FusedStack()
+    module.layers[1].weight.grad_added_to_main_grad = False
+    twins = Twins(rank, module)
+    twins.train(step_with(rank, lambda step: [1, 1]), steps=1)
+    with pytest.raises(RuntimeError, match=r"'layers\.1\.weight'.*zero_out_wgrad"):
+        loss_of(twins.wrapped(batch(rank), route)).backward()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("setup", ALL_SETUPS)
+def test_an_unfrozen_writer_has_a_main_grad_in_its_first_backward(rank, setup):
+    module = FusedStack()
+    module.layers[2].requires_grad_(False)
+    twins = Twins(rank, module, setup, direct_grad_params=WEIGHTS)
+    twins.train(step_with(rank, lambda step: [0, 1]), steps=1)
+    twins.run(lambda model: model.module.layers[2].requires_grad_())
+
+    def program(model, step):
+        with model.no_sync():
+            loss = loss_of(model(batch(rank, step), [0, 2]))
+            assert model is twins.plain or hasattr(module.layers[2].weight, "main_grad")
+            loss.backward()
+        loss_of(model(batch(rank, step + 5), [2 * rank.index])).backward()
+
+    twins.train(program, steps=2)

@@ -230,7 +230,7 @@ def test_a_rank_spends_a_whole_step_in_no_sync(rank, zeroing):
     if rank.index == 1:
         with model.no_sync():
             loss_of(model(batch(rank))).backward()
-        twins.update()
+        torch.optim.SGD(model.parameters()).step()
         twins.zero(zeroing)
     with pytest.raises(RuntimeError, match=r"different steps.*\d on rank 1\."):
         loss_of(model(batch(rank))).backward()
@@ -258,6 +258,40 @@ def test_finish_after_a_failed_microbatch_reduces_the_earlier_ones(rank):
             loss_of(twins.wrapped(in_backward(batch(rank), fail), [])).backward()
     twins.wrapped.finish_grad_sync()
     twins.check()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("hook", ["after accumulation", "before the node", "after the node"])
+def test_a_failure_around_accumulation_keeps_the_earlier_microbatches(rank, dtype, hook):
+    weight = nn.Parameter(torch.ones(3, dtype=dtype, device=rank.device))
+    model = wrap(nn.ParameterList([weight]))
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    register = {
+        "after accumulation": weight.register_post_accumulate_grad_hook,
+        "before the node": node.register_prehook,
+        "after the node": node.register_hook,
+    }[hook]
+    with model.no_sync():
+        (weight * 100).sum().backward()
+        if rank.index == 0:
+            with register(lambda *_: fail()), pytest.raises(MemoryError):
+                (weight * 10).sum().backward()
+            assert weight.grad is not None
+    (weight * 2).sum().backward()
+    assert weight.grad.tolist() in ([102] * 3, [107] * 3)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("zeroing", ZEROING_STYLES)
+def test_one_rank_drops_a_microbatch(rank, zeroing):
+    twins = Twins(rank, Stack())
+    for step in range(3):
+        with twins.wrapped.no_sync():
+            twins.run(lambda model: loss_of(model(batch(rank, 7))).backward())
+        if rank.index == step:
+            twins.zero(zeroing)
+        twins.train(normal_step(rank), steps=1)
 
 
 @on_ranks(2)
@@ -290,6 +324,7 @@ def test_finish_on_one_rank_alone_never_serves_a_second_step(rank):
     model = wrap(Stack().to(rank.device))
     if rank.index == 0:
         loss_of(model(batch(rank))).backward()
+        torch.optim.SGD(model.parameters()).step()
         model.zero_grad()
     with pytest.raises(RuntimeError, match="different steps"):
         model.finish_grad_sync() if rank.index else loss_of(model(batch(rank))).backward()

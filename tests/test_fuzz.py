@@ -32,13 +32,13 @@ def test_random_programs(pools, request):
 def test_random_histories(pools, request, tmp_path):
     first = 100_000 * request.config.getoption("--fuzz-seed")
     seeds = range(first, first + request.config.getoption("--histories"))
-    drawn = {seed: histories.draw(seed) for seed in seeds}
     tally = collections.Counter()
-    for seed, history in drawn.items():
+    for number in seeds:
+        history = histories.draw(number)
         try:
-            pools.run(history.world, live_through, seed=seed, folder=tmp_path)
+            pools.run(history.world, live_through, seed=number, folder=tmp_path)
         except AssertionError:
-            print(f"history {seed}:", history, *enumerate(history.events), sep="\n", flush=True)
+            print(f"history {number}:", history, *enumerate(history.events), sep="\n", flush=True)
             raise
         tally.update(["histories", *(type(event).__name__ for event in history.events)])
     print(dict(sorted(tally.items())))

@@ -9,6 +9,8 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+import gradbuf
+
 
 def counter(rank):
     """A model whose gradient is its input."""
@@ -123,3 +125,21 @@ def test_throw_on_early_termination(rank):
     dist.barrier()
     twins.zero()
     twins.train(lambda model, step: loss_of(model(batch(rank, step))).backward())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("aborter", [0, 1])
+def test_an_abort_in_the_last_step_ends_with_the_join(rank, aborter):
+    model = wrap(Stack().to(rank.device))
+    optimizer = gradbuf.optim.AdamW(model.parameters())
+    with pytest.warns(RuntimeWarning, match="aborted this step"), model.join():
+        if rank.index == aborter:
+            model.abort_step()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not model.step_aborted
+    if rank.index == aborter:
+        loss_of(model(batch(rank))).backward()
+    optimizer.step()
+    assert not optimizer.step_skipped
+    rank.assert_same_everywhere(model.parameters())

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from support.oracle import ONE_LAYER_MB, WIDTH, Stack, Twins, batch, loss_of, wrap
+from support.oracle import ONE_LAYER_MB, Stack, Twins, batch, loss_of, wrap
 from support.ranks import on_ranks
 from support.stepping import both_optimizers, fused, loss_at, mixed, sharded_or_not
 from torch import nn
@@ -439,27 +439,3 @@ def test_prepare_for_backward_syncs_one_backward(rank):
         loss_of(twins.wrapped(batch(rank))).backward()
     assert twins.wrapped.report().syncs == 2
     twins.wrapped.finish_grad_sync()
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("name", ["ScheduleGPipe", "Schedule1F1B"])
-@on_ranks(4)
-def test_torchs_pipelining_syncs_a_wrapped_stage_once(rank, name):
-    from torch.distributed import pipelining
-
-    pipe, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
-    data, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-    replica, index = divmod(rank.index, 2)
-    whole = nn.Sequential(Stack(2), Stack(2))
-    model = wrap(copy.deepcopy(whole[index]), process_group=data)
-    stage = pipelining.PipelineStage(model, index, 2, rank.device, group=pipe)
-    schedule = getattr(pipelining, name)(stage, 4, loss_fn=nn.functional.mse_loss)
-    for step in range(1, 3):
-        inputs, targets = torch.randn(2, 2, 8, WIDTH)
-        schedule.step(inputs[replica]) if index == 0 else schedule.step(target=targets[replica])
-        nn.functional.mse_loss(whole(inputs), targets).backward()
-        for param, twin in zip(model.parameters(), whole[index].parameters(), strict=True):
-            torch.testing.assert_close(param.main_grad, twin.grad, rtol=1e-5, atol=1e-7)
-        assert model.report().syncs == step
-        model.zero_grad()
-        whole.zero_grad()

@@ -101,7 +101,7 @@ READERS = {
     "assigning .data": lambda model: setattr(
         model.layers[0].weight.grad, "data", torch.zeros(8, 8)
     ),
-    "a product": lambda model: model.layers[0].weight.grad.mul_(2),
+    "a mask": lambda model: (weight := model.layers[0].weight).grad.mul_(weight > 0),
 }
 
 

@@ -304,3 +304,18 @@ def test_torch_compile_keeps_the_overlap(rank, scope):
     assert sent[-1] >= 2
     for param, twin in zip(module.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(param.grad, sum(rank.gather(twin.grad)) / 2)
+
+
+@pytest.mark.host
+@on_ranks(2)
+def test_a_compiled_wrapper_never_recompiles(rank):
+    torch.compiler.reset()
+    twins = Twins(rank, Stack(2))
+    compiled = torch.compile(twins.wrapped, backend="aot_eager")
+
+    def program(model, step):
+        loss_of((compiled if model is twins.wrapped else model)(batch(rank, step))).backward()
+
+    twins.train(program, steps=1)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        twins.train(program, steps=2)

@@ -17,7 +17,7 @@ from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.parts import Part
 from gradbuf._checkpoint.party import Party
 from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors
+from gradbuf.optim import _state, _tensors, _terms
 from gradbuf.optim._stored import StoredOptimizer
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class Staged:
         self._check_groups(named, names.algorithms(optimizer))
         groups, states = [], dict(saved["other_state"])
         numbers = itertools.count()
-        left_out = _state.IMPLEMENTATION if ours else (*_state.IMPLEMENTATION, _state.EXTRAS)
+        left_out = _terms.IMPLEMENTATION if ours else (*_terms.IMPLEMENTATION, _state.EXTRAS)
         for group, own, saved_group in zip(
             optimizer.param_groups, named, saved["groups"], strict=True
         ):

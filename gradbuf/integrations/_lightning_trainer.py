@@ -45,12 +45,7 @@ def _whole_state_after_teardown(optimizer: MainGradOptimizer) -> dict[str, Any]:
         _state.check_slice(f"parameter {index}", held, piece.slice if piece else None)
         for key, value in state.items():
             if piece and held and _state.is_per_element(key, value, param, held):
-                flat = value.new_zeros(param.numel(), device=piece.engine.inventory.device)
-                flat[held.start : held.stop] = value
-                sequencer = piece.engine.channel.sequencer
-                # Adding zeros to the bits changes none of them.
-                sequencer.wait(sequencer.sum(flat.view(torch.uint8)))
-                state[key] = held.reshape(flat).cpu()
+                state[key] = _state.gathered(value, held, piece.engine).cpu()
         saved["state"][index] = state
     return saved
 

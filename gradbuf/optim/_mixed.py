@@ -7,14 +7,15 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import optim
 
+from gradbuf import _arguments
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _loans, _methods, _packages, _state
+from gradbuf.optim import _loans, _methods, _packages, _state, _terms
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
 from gradbuf.optim._binding import Piece
 from gradbuf.optim._loans import Loan
@@ -113,16 +114,17 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         elementwise: bool = False,
     ) -> None:
         self._inners = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        for inner in self._inners:
-            _check_inner(inner, shard, elementwise)
-        self._group_owners: list[optim.Optimizer] = []
-        groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
-        self._building = True
-        super().__init__([group for _, group in groups], {})
-        self._building = False
-        self._group_owners = [inner for inner, _ in groups]
-        self.defaults = self._inners[0].defaults
-        self._configure(max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather))
+        with _terms.checking_arguments(self._inners):
+            options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
+            for inner in self._inners:
+                _check_inner(inner, options.shard, _arguments.as_flag("elementwise", elementwise))
+            groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
+            self._group_owners = [inner for inner, _ in groups]
+            self._building = True
+            super().__init__([group for _, group in groups], {})
+            self._building = False
+            self.defaults = self._inners[0].defaults
+            self._configure(max_grad_norm, options)
         self._set_up()
         for inner, group in groups:
             on_device = self._counters_on_device(group)
@@ -169,6 +171,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if self._building:
             return super().add_param_group(param_group)
         inner = self._inners[-1]
+        if isinstance(param_group, dict):
+            _terms.check_no_options_in(param_group, inner.defaults)
         # Helpers that it calls must see the parameters themselves.
         self._lending = True
         try:
@@ -181,6 +185,9 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             raise ValueError("gradbuf: a parameter of the new group is in another group already.")
         self.param_groups.append(group)
         self._group_owners.append(inner)
+
+    def _defaults_of(self, group: int) -> Iterable[str]:
+        return self._group_owners[group].defaults
 
     def _owner_of(self, group: dict[str, Any]) -> optim.Optimizer:
         return self._group_owners[list(map(id, self.param_groups)).index(id(group))]
@@ -198,7 +205,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 f"gradbuf: the saved state has {decoupled}={saved[decoupled]}, so it is not this "
                 f"{type(inner).__name__}'s."
             )
-        optional = (*_state.IMPLEMENTATION, "maximize", decoupled)
+        optional = (*_terms.IMPLEMENTATION, "maximize", decoupled)
         if missing := [key for key in inner.defaults if key not in (*saved, *optional)]:
             raise ValueError(
                 f"gradbuf: the saved state has no '{missing[0]}', so it is not "
@@ -253,8 +260,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         pieces = [piece for _, piece in work]
         # Through `.data`, these writes do not look like a layer's.
         grads = [piece.grad.data for piece in pieces]
-        if (factor := float(verdict.factor)) != 1:
-            torch._foreach_mul_(grads, factor)
+        if verdict.factor != 1:
+            self._multiply_gradients(verdict.factor)
         masters = [self._master(piece) for piece in pieces]
         kernel = pieces[0].engine.backend.kernel
         narrow = [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,19 +11,6 @@ import torch
 from gradbuf._engine import Engine
 from gradbuf._slices import Slice
 from gradbuf.optim import _state
-
-
-def _summed(tensor: torch.Tensor, engine: Engine) -> torch.Tensor:
-    engine.channel.sequencer.wait(engine.channel.sequencer.sum(tensor))
-    return tensor
-
-
-def _joined(part: torch.Tensor, held: Slice, engine: Engine) -> torch.Tensor:
-    flat = part.new_zeros(math.prod(held.shape), device=engine.inventory.device)
-    flat[held.start : held.stop] = part
-    # Adding zeros to the bits changes none of them.
-    _summed(flat.view(torch.uint8), engine)
-    return held.reshape(flat)
 
 
 def reslice(
@@ -40,15 +26,17 @@ def reslice(
     device = engine.inventory.device
     targets = [engine.buffer.slices.get(engine.slots[id(param)]) for param in params]
     moved = [slices[param] != target for param, target in zip(params, targets, strict=True)]
-    anywhere = _summed(torch.tensor(moved, dtype=torch.int32).to(device), engine).tolist()
+    anywhere = _state.summed(torch.tensor(moved, dtype=torch.int32).to(device), engine).tolist()
     for param, target in itertools.compress(zip(params, targets, strict=True), anywhere):
         held, state = slices[param], states.get(param, {})
-        holders = _joined(torch.ones(held.numel, dtype=torch.uint8, device=device), held, engine)
+        holders = _state.gathered(
+            torch.ones(held.numel, dtype=torch.uint8, device=device), held, engine
+        )
         if not (holders == 1).all():
             continue
         for key in sorted(state, key=str):
             if _state.is_per_element(key, state[key], param, held):
-                whole = _joined(state[key], held, engine)
+                whole = _state.gathered(state[key], held, engine)
                 state[key] = whole if target is None else target.cut(whole).clone()
         del slices[param]
         if target is not None:

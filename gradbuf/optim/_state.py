@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf import _C
 from gradbuf._backends import DTYPES
+from gradbuf._engine import Engine
 from gradbuf._inventory import is_dense
 from gradbuf._slices import Slice
 from gradbuf.optim import _tensors
@@ -20,8 +22,6 @@ MASTER = "master_weight"
 # The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
 EXTRAS = "gradbuf"
 VERSION = 1
-# Settings of a group that choose an implementation. They belong to the optimizer, not to the run.
-IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Counters of torch's optimizers, which have the shape of a parameter that has no dimensions.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
@@ -220,15 +220,19 @@ def laid_out(value: torch.Tensor, piece: Piece, key: str) -> torch.Tensor:
     return _C.prefer_huge_pages(grad.new_empty_strided(grad.shape, grad.stride())).copy_(value)
 
 
-def gathered(value: torch.Tensor, piece: Piece) -> torch.Tensor:
+def summed(tensor: torch.Tensor, engine: Engine) -> torch.Tensor:
+    """Collective, and in place."""
+    engine.channel.sequencer.wait(engine.channel.sequencer.sum(tensor))
+    return tensor
+
+
+def gathered(part: torch.Tensor, held: Slice, engine: Engine) -> torch.Tensor:
     """Collective. Returns the whole of a sliced tensor."""
-    assert piece.slice is not None
-    flat = value.new_zeros(piece.param.numel(), device=piece.param.device)
-    flat[piece.slice.start : piece.slice.stop] = value
-    sequencer = piece.engine.channel.sequencer
+    flat = part.new_zeros(math.prod(held.shape), device=engine.inventory.device)
+    flat[held.start : held.stop] = part
     # Adding zeros to the bits changes none of them.
-    sequencer.wait(sequencer.sum(flat.view(torch.uint8)))
-    return piece.slice.reshape(flat)
+    summed(flat.view(torch.uint8), engine)
+    return held.reshape(flat)
 
 
 def check_shapes(

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from gradbuf import _channel
 from gradbuf._meeting import Meeting
 from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors, _torch_options
+from gradbuf.optim import _state, _tensors, _terms, _torch_options
 from gradbuf.optim._binding import Binding, Piece
 from gradbuf.optim._scaler import Scaler
 
@@ -185,7 +185,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                     continue
                 if held is not None and _state.is_per_element(key, value, param, held):
                     _state.check_slice(f"parameter {index}", held, self._slice_of(param))
-                    value = _state.gathered(value, self._binding.pieces[id(param)])
+                    value = _state.gathered(value, held, self._binding.pieces[id(param)].engine)
                 if key == _state.MASTER:
                     value = _state.merged(value, param)
                 whole[key] = tree_map_only(torch.Tensor, _copy_on_cpu, value)
@@ -267,7 +267,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             if wanted is not None:
                 self._held[param] = wanted
         for group, values in zip(self.param_groups, groups, strict=True):
-            own = ("params", *_state.IMPLEMENTATION)
+            own = ("params", *_terms.IMPLEMENTATION)
             group.update({key: value for key, value in values.items() if key not in own})
         numbers = {index for group in groups for index in group["params"]}
         others = {

@@ -14,8 +14,8 @@ from gradbuf import _channel, _engine
 from gradbuf._engine import Engine
 
 BUILDING = "build the optimizer"
-# These choose an implementation, and not its result.
-_FREE = ("foreach", "fused", "capturable", "differentiable")
+# Settings of a group that choose an implementation. They belong to the optimizer, not to the run.
+IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _OPTIONS = ("max_grad_norm", "loss_scale", "unused_as_zero", "shard", "overlap_gather")
 
 
@@ -44,7 +44,7 @@ def settings_of(
     group: dict[str, Any], defaults: Iterable[str], label: str, may_wait: bool
 ) -> list[str]:
     """`may_wait`: for the device, to read a setting that is a tensor there."""
-    names = sorted(name for name in defaults if name not in _FREE)
+    names = sorted(name for name in defaults if name not in IMPLEMENTATION)
     return [f"{name}={_text(group.get(name), may_wait)} for {label}" for name in names]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 
 import torch
@@ -252,8 +253,9 @@ def live_through(rank, seed, folder):
     expected = oracle.Oracle(history, rank.device if rank.device.type == "cuda" else "cpu")
     number = 0
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "gradbuf.*(aborted this step|has skipped)")
+        # torch's join() resets the filters, so the warnings are looked at afterwards.
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
             for number, event in enumerate(history.events):  # noqa: B007
                 run.follow(event)
                 expected.follow(event)
@@ -262,5 +264,7 @@ def live_through(rank, seed, folder):
                     _check(rank, run, expected, event)
             if run.groups is not None:
                 _check_at_end(rank, run, expected)
+        ours = [text for warning in said if (text := str(warning.message)).startswith("gradbuf")]
+        assert all(re.search("aborted this step|has skipped", text) for text in ours), ours
     except Exception as error:
         raise AssertionError(f"history {seed}, event {number}: {error}") from error

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from support import table_twins
 
 TIMEOUT_SECONDS = 60
+GROUPS_WORTH_A_RESTART = 8
 LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
 
@@ -112,6 +113,10 @@ def _serve(index, world, device_type, backend, environment, port, pipe):
     dist.destroy_process_group()
 
 
+def _count_groups(rank):
+    return len(dist.distributed_c10d._world.pg_map)
+
+
 class Pool:
     def __init__(self, world, *setup):
         context = multiprocessing.get_context("spawn")
@@ -180,8 +185,12 @@ class Pools:
             raise
 
     def close(self, keep=()):
-        """`keep`: names of pools. Idle ranks cost time, since each Gloo group polls."""
-        over = [self._pools.pop(key) for key in list(self._pools) if key[0] not in keep]
+        """`keep`: names of pools. Each Gloo group polls, so one with many is not kept either."""
+        over = [
+            self._pools.pop(key)
+            for key, pool in list(self._pools.items())
+            if key[0] not in keep or max(pool.run(_count_groups, {})) > GROUPS_WORTH_A_RESTART
+        ]
         codes = [code for pool in over for code in pool.close(politely=True)]
         assert not any(codes), f"ranks did not exit cleanly: {codes}"
 

@@ -1,0 +1,145 @@
+"""No optimizer steps on gradients that should have been reduced, and local training stays local."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.oracle import Stack, batch, loss_of, owned, wrap
+from support.ranks import on_ranks
+from support.stepping import fused, mixed
+from torch import nn
+
+SGD = functools.partial(torch.optim.SGD, lr=1)
+BUILDERS = {
+    "stock": SGD,
+    "mixed": functools.partial(mixed, inner=SGD),
+    "sharded": functools.partial(mixed, inner=SGD, shard=True),
+}
+
+
+def zeros(rank, dtype=torch.float32):
+    module = nn.ParameterDict({"w": torch.zeros(300, dtype=dtype), "unused": torch.zeros(2)})
+    return wrap(module.to(rank.device)), module["w"]
+
+
+def add_to_grad(param, value):
+    if param.grad is None:
+        param.grad = torch.full_like(param, value)
+    else:
+        param.grad += torch.full_like(param, value)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", BUILDERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("after_a_backward", [False, True])
+def test_a_step_reduces_what_was_assigned(rank, kind, dtype, after_a_backward):
+    model, weight = zeros(rank, dtype)
+    optimizer = BUILDERS[kind](model.parameters())
+    if after_a_backward:
+        (weight * 0).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for step, set_to_none in enumerate((True, False, False, True), 1):
+        add_to_grad(weight, 1 + 2 * rank.index)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+        assert (weight == -2 * step).all() and model.module["unused"].grad is None
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_closure_assigns_the_gradients(rank, by_keyword):
+    model, weight = zeros(rank)
+    optimizer = SGD(model.parameters())
+
+    def closure():
+        add_to_grad(weight, 1 + 2 * rank.index)
+        return 7
+
+    assert (optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)) == 7
+    assert (weight == -2).all()
+
+
+@on_ranks(2)
+def test_an_ordinary_step_with_edited_gradients_syncs_once(rank):
+    model, weight = zeros(rank)
+    optimizers = [SGD([param]) for param in model.parameters()]
+    for step in range(1, 4):
+        (weight * (1 + 2 * rank.index)).sum().backward()
+        weight.grad = weight.grad / 2
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+        assert (weight == -step).all() and model.report().syncs == step
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("step_inside", [False, True])
+def test_training_under_no_sync_stays_local(rank, step_inside):
+    model, weight = zeros(rank)
+    optimizer = SGD(model.parameters())
+    for step in range(1, 3):
+        with model.no_sync():
+            (weight * (1 + rank.index)).sum().backward()
+            if step_inside:
+                optimizer.step()
+        if not step_inside:
+            optimizer.step()
+        optimizer.zero_grad()
+        assert (weight == -step * (1 + rank.index)).all()
+
+
+@pytest.mark.host
+@on_ranks(2)
+def test_post_local_sgd_gives_what_it_does_under_torchs_ddp(rank):
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as hooks
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.optim import PostLocalSGDOptimizer
+
+    alone, _ = dist.new_subgroups(1)
+    module = Stack(2)
+    models = [nn.parallel.DistributedDataParallel(copy.deepcopy(module)), wrap(module)]
+    for model in models:
+        model.register_comm_hook(hooks.PostLocalSGDState(None, alone, 2), hooks.post_localSGD_hook)
+        optimizer = PostLocalSGDOptimizer(SGD(model.parameters()), PeriodicModelAverager(3, 2))
+        for step in range(7):
+            loss_of(model(batch(rank, step))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(*(list(model.parameters()) for model in models))
+    assert not torch.equal(*rank.gather(module.layers[0].weight))
+
+
+EDITS = {
+    "mul_": lambda grad: grad.mul_(0.25),
+    "div_": lambda grad: grad.div_(4),
+    "through .data": lambda grad: grad.data.div_(4),
+    "by a tensor": lambda grad: grad.mul_(torch.tensor(0.25)),
+    "foreach": lambda grad: torch._foreach_div_([grad], 4),
+}
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_sharded_grad_is_scaled_between_backwards(rank, edit):
+    model, weight = zeros(rank)
+    optimizer = fused(model.parameters(), shard=True)
+    for total in (3, 3.75):
+        (weight * 12).sum().backward()
+        EDITS[edit](weight.grad)
+        assert (owned(weight, weight.main_grad) == total).all()
+    optimizer.step()
+    assert float(optimizer.grad_norm) == pytest.approx(3.75 * 300**0.5)
+
+
+@on_ranks(2)
+def test_what_is_added_to_a_sharded_grad_is_averaged(rank):
+    model, weight = zeros(rank)
+    optimizer = BUILDERS["sharded"](model.parameters())
+    (weight * (1 + 2 * rank.index)).sum().backward()
+    add_to_grad(weight, 8 * rank.index)
+    optimizer.step()
+    assert (weight == -6).all()
