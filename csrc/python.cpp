@@ -85,7 +85,7 @@ void bind_reducer(py::module_& module) {
       .def_readonly("left_local", &Reducer::Grads::left_local)
       .def_readonly("present", &Reducer::Grads::present)
       .def_readonly("replaced", &Reducer::Grads::replaced)
-      .def_readonly("assigned_after_zeroing", &Reducer::Grads::assigned_after_zeroing);
+      .def_readonly("assigned", &Reducer::Grads::assigned);
   py::class_<Reducer, std::shared_ptr<Reducer>> reducer(module, "Reducer");
   reducer
       .def(

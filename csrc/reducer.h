@@ -35,7 +35,7 @@ class Reducer {
     bool left_local = false;
     bool present = false;
     bool replaced = false;
-    bool assigned_after_zeroing = false;
+    bool assigned = false;
   };
 
   // `truth` is that of all slots. `divisor`: what a sum over the ranks is divided by. `wire`: the

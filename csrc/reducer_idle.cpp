@@ -125,7 +125,8 @@ bool Reducer::has_unsynced_gradients() const {
     return window_ != Window::kSynced;
   }
   return std::any_of(slots_.begin(), slots_.end(), [this](const Slot& slot) {
-    return window_ == Window::kUnsynced ? slot.has_grad() : slot.grad_replaced();
+    return window_ == Window::kUnsynced ? slot.has_grad()
+                                        : slot.grad_replaced() || slot.grad_is_new();
   });
 }
 
@@ -135,7 +136,7 @@ Reducer::Grads Reducer::grads() const {
     if (slot.has_grad()) {
       grads.present = true;
       grads.replaced |= slot.grad_replaced();
-      grads.assigned_after_zeroing |= window_ == Window::kEmpty || slot.grad_assigned_anew();
+      grads.assigned |= window_ != Window::kUnsynced && slot.grad_is_new();
     }
   }
   return grads;

@@ -103,6 +103,10 @@ bool Slot::grad_refilled() const {
       version_of(grad) != *edited_version_;
 }
 
+bool Slot::grad_is_new() const {
+  return grad_refilled() || (grad_replaced() && (!published() || forward_found_unreplaced_));
+}
+
 void Slot::unshare_old_grad() {
   const at::Tensor& grad = param_.grad();
   if (placed() && !(aliases_view(grad) && loan_.backs(grad))) {
@@ -118,6 +122,7 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
     settled_version_ = writes_.current_version();
     return;
   }
+  forward_found_unreplaced_ |= !grad_replaced();
   if (reduced() && !has_grad()) {
     scale_ = Scale::kReducedIfPutBack;
   } else if (reduced() && !edited_version_ && version_of(param_.grad()) != published_version_) {
@@ -457,6 +462,7 @@ void Slot::settle(bool reduced) {
   scale_ = reduced && (published() || main_grad_rules()) ? Scale::kReduced : Scale::kLocal;
   settled_version_ = writes_.current_version();
   edited_version_.reset();
+  forward_found_unreplaced_ = false;
   if (published()) {
     published_version_ = version_of(param_.grad());
   }

@@ -108,10 +108,9 @@ class Slot {
     return published_as_ != Form::kNothing;
   }
   bool grad_replaced() const;
-  // Whether the user has assigned `.grad` since a forward found it zeroed.
-  bool grad_assigned_anew() const {
-    return scale_ == Scale::kReducedIfPutBack && grad_replaced();
-  }
+  // Whether `.grad` is a new gradient rather than an edit of the last sync's result: that sync left
+  // none, or a forward has come between.
+  bool grad_is_new() const;
   void unshare_old_grad();
   void prepare_for_writers(WriteQueue& queue);
   void forget();
@@ -160,6 +159,10 @@ class Slot {
   bool only_shard_valid() const {
     return main_grad_rules() ? sharded_ : stands_in(param_.grad());
   }
+  // Whether the user has assigned `.grad` since a forward found it zeroed.
+  bool grad_assigned_anew() const {
+    return scale_ == Scale::kReducedIfPutBack && grad_replaced();
+  }
   bool grad_refilled() const;
   bool needs_resuming(Shares shares) const;
   void open_main_grad(bool before_any_layer, Shares shares);
@@ -200,6 +203,7 @@ class Slot {
   int64_t published_version_ = 0;
   // Of a reduced `.grad` that a forward found edited, as zeroing in place leaves it.
   std::optional<int64_t> edited_version_;
+  bool forward_found_unreplaced_ = false;
 
   at::Tensor hidden_grad_; // `.grad`, while AccumulateGrad runs
   int hidden_by_ = -1;     // the graph task that runs it

@@ -65,7 +65,7 @@ class Grads:
     left_local: bool
     present: bool
     replaced: bool
-    assigned_after_zeroing: bool
+    assigned: bool
 
 class Reducer:
     require_sync: bool

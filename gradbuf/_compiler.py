@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -18,4 +18,4 @@ def passed_over(function: _Function) -> _Function:
     # The decorator alone is asked again at each call, which counts as a recompilation.
     skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
     _frames.set_code_exec_strategy(function.__code__, skip)
-    return torch._disable_dynamo(recursive=False)(function)
+    return cast(_Function, torch._disable_dynamo(recursive=False)(function))

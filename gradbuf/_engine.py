@@ -207,7 +207,7 @@ class Engine:
             outdated = grads.replaced and now in [(0, 0), *self._steps.values()]
         else:
             outdated = self._steps[optimizer] == now and (grads.replaced or not grads.left_local)
-        return outdated or grads.assigned_after_zeroing
+        return outdated or grads.assigned
 
     def first_unused_gradient(self) -> str | None:
         """The name of a parameter whose gradient no optimizer has stepped on."""

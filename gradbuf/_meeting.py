@@ -122,8 +122,6 @@ class Meeting:
         self._ask(lambda: [self.store.delete_key(self._key(name)) for name in names])
 
     def _absent(self) -> list[int]:
-        if not self.store.check([self._key("facts")]):
-            return []
         others = enumerate(self._members[1:], 1)
         return [m for rank, m in others if not self.store.check([self._key(f"report/{rank}")])]
 
@@ -131,8 +129,11 @@ class Meeting:
         """`own`: what this rank has posted."""
         if _store.appear(self.store, keys, self._patience):
             return
-        key = self._key(f"absent/{next(_timeouts)}")
-        missing = self._ask(_store.look_up_once, self.store, key, self._absent, _FAREWELL_SECONDS)
+        missing = None
+        if own is not None and self._ask(self.store.check, [self._key("facts")]):
+            key = self._key(f"absent/{self._call}/{next(_timeouts)}")
+            look_up = self.store, key, self._absent, _FAREWELL_SECONDS
+            missing = self._ask(_store.look_up_once, *look_up)
         self._delete(*filter(None, [own]))
         if self._topic == 0:
             # The missing ranks have not counted this meeting, and the next must pair again.

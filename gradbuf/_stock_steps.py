@@ -39,13 +39,15 @@ def _only_makes_state(optimizer: Optimizer) -> bool:
 
 @torch._disable_dynamo
 def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
-    owing = []
+    owing: list[Engine] = []
     for engine in dict.fromkeys(member for own in engines for member in own.family):
         if engine.data_size > 1 and engine.settings.publishes_grad:
             if engine.reducer.in_pass:
                 engine.channel.sequencer.check_idle(engine.reducer, "optimizer.step()")
             owing += engine.family if engine.owes_sync(optimizer) else ()
     if owing and not _only_makes_state(optimizer):
+        for engine in owing:
+            engine.reducer.sync_next_backward = True
         with _stall.during("optimizer.step() with gradients that were assigned to .grad"):
             _engine.finish(list(dict.fromkeys(owing)))
 

@@ -64,14 +64,52 @@ def test_a_closure_assigns_the_gradients(rank, by_keyword):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("kind", ["stock", "mixed"])
+@pytest.mark.parametrize("reached", [False, True], ids=["detached", "reached by both"])
+@pytest.mark.parametrize("zeroing", ["before forward", "after forward", "in place"])
+def test_one_part_trains_by_backward_and_another_by_assignment(rank, kind, reached, zeroing):
+    model = wrap(Stack(2).to(rank.device))
+    parts = [list(layer.parameters()) for layer in model.layers]
+    first, second = map(BUILDERS[kind], parts)
+    for step in range(3):
+        loss_of(model(batch(rank, step), [1, 0] if reached else [0])).backward()
+        first.step()
+        first.zero_grad()
+        if zeroing != "after forward":
+            second.zero_grad(set_to_none=zeroing != "in place")
+        loss = loss_of(model(batch(rank, step + 5)))
+        if zeroing == "after forward":
+            second.zero_grad()
+        grads = torch.autograd.grad(loss, parts[1])
+        means = [sum(rank.gather(grad)) / 2 for grad in grads]
+        expected = [param.detach() - mean for param, mean in zip(parts[1], means, strict=True)]
+        for param, grad in zip(parts[1], grads, strict=True):
+            param.grad = grad if param.grad is None else param.grad.add_(grad)
+        second.step()
+        second.zero_grad(set_to_none=zeroing != "in place")
+        torch.testing.assert_close(parts[1], expected)
+
+
+@on_ranks(2)
+def test_finish_reduces_a_grad_that_was_zeroed_in_place_and_refilled(rank):
+    model = wrap(Stack(1).to(rank.device))
+    bias = model.layers[0].bias
+    loss_of(model(batch(rank))).backward()
+    model.zero_grad(set_to_none=False)
+    model(batch(rank))
+    add_to_grad(bias, 1 + 2 * rank.index)
+    model.finish_grad_sync()
+    assert (bias.grad == 2).all()
+
+
+@on_ranks(2)
 def test_an_ordinary_step_with_edited_gradients_syncs_once(rank):
     model, weight = zeros(rank)
-    optimizers = [SGD([param]) for param in model.parameters()]
+    optimizer = SGD(model.parameters())
     for step in range(1, 4):
         (weight * (1 + 2 * rank.index)).sum().backward()
         weight.grad = weight.grad / 2
-        for optimizer in optimizers:
-            optimizer.step()
+        optimizer.step()
         model.zero_grad()
         assert (weight == -step).all() and model.report().syncs == step
 

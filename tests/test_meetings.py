@@ -43,6 +43,7 @@ def test_a_wait_names_the_call_that_the_other_rank_did_not_make(rank, tmp_path):
 def test_ranks_that_make_different_calls_are_told_both(rank, tmp_path):
     model = wrap(Stack(1))
     calls = calls_on(model, None, tmp_path)
+    calls["save_checkpoint"]()
     for first, second in zip(calls, list(calls)[1:], strict=False):
         with pytest.raises(RuntimeError, match=f"rank 0 came to .*{first}.*rank 1 to .*{second}"):
             calls[second if rank.index else first]()

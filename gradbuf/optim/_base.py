@@ -268,7 +268,8 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _finish_and_compare(self, tokens: Tokens) -> tuple[bool, bool, Exception | None]:
         """_finish_sync(), and why this rank refuses the step, if it does."""
-        binding, refusal = self._binding, _verdict.tokens_error(tokens)
+        binding = self._binding
+        refusal: Exception | None = _verdict.tokens_error(tokens)
         extra = "no bad tokens" if refusal is None else f"tokens={tokens!r}"
         dense = [engine for engine in binding.current_engines() if not engine.settings.experts]
         for number, group in enumerate(self.param_groups):

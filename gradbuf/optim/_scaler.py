@@ -107,7 +107,7 @@ class Scaler:
 
     @torch._disable_dynamo
     def _wrappers(self) -> list[Engine]:
-        optimizer = self._optimizer and self._optimizer()
+        optimizer = None if self._optimizer is None else self._optimizer()
         return [] if optimizer is None else optimizer._binding.current_engines()
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradbuf import _inventory
+from gradbuf import _overlap
 from gradbuf._engine import Engine
 from gradbuf.integrations._megatron.layout import CoreBucket, Kind
 
@@ -97,7 +97,7 @@ def check_movable(inventory: _inventory.Inventory) -> None:
                 "needs. Make it so before wrapping."
             )
     tensors = inventory.params | inventory.buffer_tensors()
-    _inventory.check_unshared_memory(tensors.items(), set(map(id, trainable.values())))
+    _overlap.check_unshared_memory(tensors.items(), set(map(id, trainable.values())))
 
 
 def buffers_of(
