@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PROGRAMS ?= 10000
+HISTORIES ?= 2000
 SEED ?= 0
 OUT ?= gpu-results
 
@@ -24,7 +25,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
-	$(BIN)/python -m pytest -q --device sim --programs 60
+	$(BIN)/python -m pytest -q --device sim --programs 60 --histories 30
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .
@@ -33,7 +34,8 @@ lint: $(READY)
 	$(BIN)/clang-format --dry-run --Werror csrc/* tests/simulator/csrc/*
 
 fuzz: $(READY)
-	$(BIN)/python -m pytest -q -s --timeout 0 tests/test_fuzz.py --programs $(PROGRAMS) --fuzz-seed $(SEED) $(if $(DEVICE),--device $(DEVICE))
+	$(BIN)/python -m pytest -q -s --timeout 0 tests/test_fuzz.py --programs $(PROGRAMS) \
+		--histories $(HISTORIES) --fuzz-seed $(SEED) $(if $(DEVICE),--device $(DEVICE))
 
 sanitize: $(READY)
 	bash scripts/sanitize.sh $(BIN)/python
@@ -58,7 +60,7 @@ test-newest-torch:
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
 	$(VENV)-newest/bin/python -m pip install --quiet --upgrade torch --editable . pytest pytest-timeout hypothesis
 	$(VENV)-newest/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
-	$(VENV)-newest/bin/python -m pytest -q $(CORE_TESTS) --device sim --programs 60 $(ARGS)
+	$(VENV)-newest/bin/python -m pytest -q $(CORE_TESTS) --device sim --programs 60 --histories 30 $(ARGS)
 
 bench: $(VENV)-bench/.ready
 	$(VENV)-bench/bin/python benchmarks/run.py $(ARGS)

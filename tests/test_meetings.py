@@ -30,12 +30,13 @@ def test_a_wait_names_the_call_that_the_other_rank_did_not_make(rank, tmp_path):
     group = dist.new_group(timeout=timedelta(seconds=3))
     model = wrap(Stack(1), parallel_groups=gradbuf.ParallelGroups(data=group))
     calls = calls_on(model, group, tmp_path)
+    calls["save_checkpoint"]()
     for caller, name in enumerate(["build the optimizer", "save_checkpoint", "load_checkpoint"]):
         if rank.index == caller % 2:
             with pytest.raises(RuntimeError, match=f"for rank {1 - rank.index}.*{name}"):
                 calls[name]()
         dist.barrier()
-    calls["save_checkpoint"]()
+    calls["load_checkpoint"]()
     dist.destroy_process_group(group)
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradbuf import _overlap
+from gradbuf import _inventory, _overlap
 from gradbuf._engine import Engine
 from gradbuf.integrations._megatron.layout import CoreBucket, Kind
 
