@@ -4,20 +4,56 @@
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <mutex>
+#include <set>
 
 #include "pre_hook.h"
 #include "sequencer.h"
 
 namespace gradbuf {
+namespace {
+
+// The ids of the graph tasks that have a Task, until its destructor is through.
+struct OpenTasks {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::set<int> ids;
+};
+
+OpenTasks& open_tasks() {
+  // Never destroyed, since autograd's threads outlive static objects.
+  static OpenTasks& tasks = *new OpenTasks;
+  return tasks;
+}
+
+} // namespace
+
+void await_failed_tasks() {
+  // Later tasks are nested in the running one, if there is any. The limit is for those that are
+  // another thread's, and still running.
+  const int running = torch::autograd::get_current_graph_task_id();
+  OpenTasks& open = open_tasks();
+  std::unique_lock<std::mutex> lock(open.mutex);
+  open.changed.wait_for(lock, std::chrono::seconds(5), [&] {
+    return open.ids.upper_bound(running) == open.ids.end();
+  });
+}
 
 // All sequencers in a graph task share one callback, so that they end together and in one order.
 struct BackwardWatch::Task {
+  explicit Task(int id) : id(id) {
+    const std::lock_guard<std::mutex> lock(open_tasks().mutex);
+    open_tasks().ids.insert(id);
+  }
   // The callback takes the sequencers away, so any that are left belong to a task that raised.
   ~Task() {
     for (const auto& sequencer : sequencers) {
       sequencer->task_died(id);
     }
+    const std::lock_guard<std::mutex> lock(open_tasks().mutex);
+    open_tasks().ids.erase(id);
+    open_tasks().changed.notify_all();
   }
 
   int id;
@@ -38,8 +74,7 @@ std::shared_ptr<BackwardWatch::Task> BackwardWatch::running_task() {
       return task.alive.lock();
     }
   }
-  auto task = std::make_shared<Task>();
-  task->id = id;
+  auto task = std::make_shared<Task>(id);
   known.push_back({id, task});
   torch::autograd::Engine::get_default_engine().queue_callback(
       [task] { Sequencer::task_ended(std::exchange(task->sequencers, {})); });

@@ -8,6 +8,10 @@
 
 namespace gradbuf {
 
+// Call when backward() has raised. On a device its task dies on autograd's own thread, perhaps
+// later.
+void await_failed_tasks();
+
 // Note [The end of backward]
 // A callback fires when the graph task that queued it ends, and a nested backward is a task of its
 // own. The backward is over when every task that we have seen has ended and no node encloses the

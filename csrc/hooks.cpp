@@ -160,23 +160,28 @@ std::optional<bool> OutputMarks::sync_in_running_graph() const {
   return sync;
 }
 
-bool Feeders::differ_for_current_accumulator() {
+bool Feeders::all_wrote_directly(int64_t writes) {
   const int task = torch::autograd::get_current_graph_task_id();
   if (std::exchange(task_, task) != task) {
-    mixed_.clear();
-    std::unordered_map<const Node*, const Node*> first;
+    by_accumulator_.clear();
     for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
       for (const auto& edge : node->next_edges()) {
         if (edge.is_valid() && edge.function->num_outputs() == 0) {
-          const Node* const other = first.emplace(edge.function.get(), node).first->second;
-          if (other != node && other->name() != node->name()) {
-            mixed_.insert(edge.function.get());
-          }
+          by_accumulator_[edge.function.get()].push_back(node);
         }
       }
     }
   }
-  return mixed_.count(torch::autograd::get_current_node().get()) > 0;
+  const auto& nodes = by_accumulator_[torch::autograd::get_current_node().get()];
+  if (nodes.size() <= 1) {
+    return true;
+  }
+  if (writes > 0) {
+    return writes >= static_cast<int64_t>(nodes.size()) &&
+        std::all_of(nodes.begin(), nodes.end(), is_custom);
+  }
+  const auto like_first = [&](const Node* node) { return node->name() == nodes[0]->name(); };
+  return std::all_of(nodes.begin(), nodes.end(), like_first);
 }
 
 bool running_graph_accumulates_all() {

@@ -8,7 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <unordered_set>
+#include <unordered_map>
 
 namespace gradbuf {
 
@@ -75,15 +75,16 @@ class OutputMarks {
   std::vector<std::weak_ptr<const Mark>> marks_;
 };
 
-// Which kinds of node hand gradients to each accumulator. It walks each graph once, when first
-// asked.
+// The nodes that hand gradients to each accumulator. It walks each graph once, when first asked.
 class Feeders {
  public:
-  bool differ_for_current_accumulator();
+  // Whether those of the current accumulator are all fused layers, given that `writes` torch
+  // operations were seen on its `main_grad`. Raw kernels leave none, and must be of one class.
+  bool all_wrote_directly(int64_t writes);
 
  private:
   int task_ = -1;
-  std::unordered_set<const Node*> mixed_;
+  std::unordered_map<const Node*, std::vector<const Node*>> by_accumulator_;
 };
 
 // False in torch.autograd.grad() and under `inputs=`.

@@ -84,7 +84,7 @@ void bind_reducer(py::module_& module) {
   py::class_<Reducer::Grads>(module, "Grads", py::module_local())
       .def_readonly("left_local", &Reducer::Grads::left_local)
       .def_readonly("present", &Reducer::Grads::present)
-      .def_readonly("replaced", &Reducer::Grads::replaced)
+      .def_readonly("changed", &Reducer::Grads::changed)
       .def_readonly("assigned", &Reducer::Grads::assigned);
   py::class_<Reducer, std::shared_ptr<Reducer>> reducer(module, "Reducer");
   reducer
@@ -129,6 +129,7 @@ void bind_reducer(py::module_& module) {
 }
 
 void bind_sequencer(py::module_& module) {
+  module.def("await_failed_tasks", &await_failed_tasks, WithoutGil());
   py::class_<Transfer>(module, "Transfer", py::module_local());
   py::class_<Abilities>(module, "Abilities", py::module_local())
       .def(

@@ -30,12 +30,12 @@ class Reducer {
     kSync,
   };
   enum class Joining { kNo, kDivideByWorld, kDivideByActive };
-  // What the `.grad`s hold between passes. The last three say whether any is so.
+  // What some slots' `.grad`s hold between passes. The last three say whether any is so.
   struct Grads {
     bool left_local = false;
     bool present = false;
-    bool replaced = false;
-    bool assigned = false;
+    bool changed = false;  // replaced or edited since the last pass
+    bool assigned = false; // a new gradient, which no backward has made
   };
 
   // `truth` is that of all slots. `divisor`: what a sum over the ranks is divided by. `wire`: the
@@ -117,7 +117,11 @@ class Reducer {
   void refuse_capture() const;
   bool trainable() const;
   bool has_unsynced_gradients() const;
-  Grads grads() const;
+  Grads grads(const std::vector<size_t>& slots) const;
+  // torch.autograd.grad() has reached an output.
+  void note_differentiated() {
+    differentiated_ = true;
+  }
   bool take_sync_request() {
     return sync_next_backward.exchange(false);
   }
@@ -212,6 +216,7 @@ class Reducer {
   std::atomic<int32_t> updates_{0};
   OutputMarks marks_;
   Window window_ = Window::kEmpty;
+  bool differentiated_ = false; // since the last pass
   // Under Note [main_grad rules] no optimizer is seen, and zero() is what marks a step.
   int32_t zeroings_ = 0;
   bool counts_next_zeroing_ = true;
@@ -252,6 +257,7 @@ void Reducer::publish(Used used) {
                    return b.filled_at > 0;
                  });
   window_ = pass_ == Pass::kLocal ? Window::kUnsynced : Window::kSynced;
+  differentiated_ = false;
   pass_ = Pass::kNone;
 }
 

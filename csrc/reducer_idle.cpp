@@ -126,17 +126,18 @@ bool Reducer::has_unsynced_gradients() const {
   }
   return std::any_of(slots_.begin(), slots_.end(), [this](const Slot& slot) {
     return window_ == Window::kUnsynced ? slot.has_grad()
-                                        : slot.grad_replaced() || slot.grad_is_new();
+                                        : slot.grad_replaced() || slot.grad_edited_around_forward();
   });
 }
 
-Reducer::Grads Reducer::grads() const {
+Reducer::Grads Reducer::grads(const std::vector<size_t>& slots) const {
   Grads grads{window_ == Window::kUnsynced};
-  for (const Slot& slot : slots_) {
-    if (slot.has_grad()) {
+  for (const size_t i : slots) {
+    if (const Slot& slot = slots_.at(i); slot.has_grad()) {
       grads.present = true;
-      grads.replaced |= slot.grad_replaced();
-      grads.assigned |= window_ != Window::kUnsynced && slot.grad_is_new();
+      grads.changed |= slot.grad_replaced() || slot.grad_edited();
+      grads.assigned |=
+          slot.grad_is_new(differentiated_) || !(slot.published() || grads.left_local);
     }
   }
   return grads;
@@ -160,7 +161,7 @@ void Reducer::prepare_forward() {
   tap_parameters();
   place_unfrozen_writers();
   for (Slot& slot : slots_) {
-    slot.prepare_for_writers(queue_);
+    slot.prepare_for_writers(queue_, /*stepped=*/passes_at_update_ == passes_);
   }
   queue_.flush();
 }

@@ -56,6 +56,13 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   const bool was_unsynced = std::exchange(window_, Window::kEmpty) == Window::kUnsynced;
   counts_next_zeroing_ = true;
   retire_kept_stand_ins();
+  // Opening a slot forgets whether its `.grad` is the result of a sync.
+  std::vector<size_t> means;
+  for (size_t i = 0; i < slots_.size() && joining != Joining::kNo; ++i) {
+    if (slots_[i].reduced() && slots_[i].has_grad() && !slots_[i].grad_is_new(differentiated_)) {
+      means.push_back(i);
+    }
+  }
   // First for all slots: one parameter's old `.grad` may have been handed to another.
   for (Slot& slot : slots_) {
     slot.unshare_old_grad();
@@ -63,7 +70,8 @@ void Reducer::open(Pass pass, bool before_any_layer) {
   for (size_t i = 0; i < slots_.size(); ++i) {
     place_provisionally(i);
     if (slots_[i].placed()) {
-      slots_[i].open(queue_, before_any_layer, pass == Pass::kReading ? Shares() : shares_);
+      const Shares shares = pass == Pass::kReading ? Shares() : shares_;
+      slots_[i].open(queue_, before_any_layer, shares, differentiated_);
     }
   }
   queue_.flush();
@@ -80,7 +88,7 @@ void Reducer::open(Pass pass, bool before_any_layer) {
     queue_.flush();
   }
   if (joining != Joining::kNo && !was_unsynced) {
-    carried_.remember(slots_);
+    carried_.remember(slots_, means);
   } else if (joining != Joining::kNo) {
     carried_.drop_zeroed(slots_);
   } else {
@@ -229,13 +237,13 @@ void Reducer::take_direct_write(size_t index, bool had_gradient, at::Tensor& gra
     queue_.wait_for_training_stream();
   }
   slots_[index].take_direct_write();
+  const int64_t writes = slots_[index].take_write_count();
   if (host_->returned_dummy(index) && grad.defined()) {
     TORCH_CHECK(
-        !feeders_.differ_for_current_accumulator(),
-        "gradbuf: a fused layer returned a placeholder ", "gradient for '", slots_[index].name(),
-        "', and autograd has added another operation's ",
-        "gradient to it. Set zero_out_wgrad = True on a tied weight, so that the placeholder is "
-        "zeros.");
+        feeders_.all_wrote_directly(writes),
+        "gradbuf: a fused layer returned a placeholder gradient for '", slots_[index].name(),
+        "', and autograd has added another operation's gradient to it. Set zero_out_wgrad = True "
+        "on a tied weight, so that the placeholder is zeros.");
     grad.reset();
   }
 }

@@ -154,7 +154,7 @@ void Reducer::place_newly_trainable(const Section& section) {
   }
   host_->place(fresh);
   for (const size_t i : unopened) {
-    slots_[i].open(queue_, /*before_any_layer=*/true, shares_);
+    slots_[i].open(queue_, /*before_any_layer=*/true, shares_, differentiated_);
     slots_[i].absorb_grad(queue_);
   }
 }

@@ -309,6 +309,8 @@ void Sequencer::reached_output(Reducer& reducer) {
     if (round_) {
       round_->advance(Stop::kOutput, nullptr);
     }
+  } else {
+    reducer.note_differentiated();
   }
 }
 
@@ -349,8 +351,8 @@ void Sequencer::resume() {
   watch_.observe(*this);
 }
 
-// This comes before the exception reaches the user, who may then zero `.grad`. The rest of the
-// cleaning can wait for recover().
+// This must come before the exception reaches the user, who may then zero `.grad`: see
+// await_failed_tasks(). The rest of the cleaning can wait for recover().
 void Sequencer::task_died(int task) {
   // Whoever holds the lock is recovering already.
   if (const std::unique_lock<std::recursive_mutex> lock(mutex_, std::try_to_lock); lock) {

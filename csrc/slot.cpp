@@ -57,10 +57,15 @@ at::Tensor Slot::place(const at::Tensor& bucket, int64_t offset) {
   if (earlier.defined()) {
     view_.copy_(earlier);
   }
-  main_grad_ = independent_alias(view_);
-  writes_ = main_grad_.is_inference() ? c10::VariableVersion(/*version=*/0)
-                                      : main_grad_.unsafeGetTensorImpl()->version_counter();
-  settled_version_ = opened_version_ = 0;
+  if (main_grad_.defined()) {
+    // A layer may have kept the provisional one in its forward, as Megatron's do.
+    main_grad_.unsafeGetTensorImpl()->shallow_copy_from(view_.getIntrusivePtr());
+  } else {
+    main_grad_ = independent_alias(view_);
+    writes_ = main_grad_.is_inference() ? c10::VariableVersion(/*version=*/0)
+                                        : main_grad_.unsafeGetTensorImpl()->version_counter();
+  }
+  settled_version_ = opened_version_ = counted_version_ = writes_.current_version();
   return main_grad_;
 }
 
@@ -95,16 +100,25 @@ bool Slot::grad_replaced() const {
   return has_grad() && !is_published(param_.grad());
 }
 
-// Zeroing in place, a forward, and `.grad += ...` leave this rank's own gradient. A stand-in sees
-// to that itself.
-bool Slot::grad_refilled() const {
+bool Slot::grad_edited() const {
+  return is_published(param_.grad()) && version_of(param_.grad()) != published_version_;
+}
+
+// What is added to a stand-in opens a pass at once.
+bool Slot::grad_edited_around_forward() const {
   const at::Tensor& grad = param_.grad();
   return edited_version_ && is_published(grad) && !stands_in(grad) &&
       version_of(grad) != *edited_version_;
 }
 
-bool Slot::grad_is_new() const {
-  return grad_refilled() || (grad_replaced() && (!published() || forward_found_unreplaced_));
+// A step, zeroing in place, a forward, and `.grad += ...` leave this rank's own gradient.
+bool Slot::grad_refilled() const {
+  return edited_after_step_ && grad_edited_around_forward();
+}
+
+bool Slot::grad_is_new(bool differentiated) const {
+  return differentiated ? grad_replaced() || grad_edited_around_forward()
+                        : grad_assigned_anew() || grad_refilled();
 }
 
 void Slot::unshare_old_grad() {
@@ -114,7 +128,7 @@ void Slot::unshare_old_grad() {
   }
 }
 
-void Slot::prepare_for_writers(WriteQueue& queue) {
+void Slot::prepare_for_writers(WriteQueue& queue, bool stepped) {
   if (!placed()) {
     return;
   }
@@ -122,11 +136,11 @@ void Slot::prepare_for_writers(WriteQueue& queue) {
     settled_version_ = writes_.current_version();
     return;
   }
-  forward_found_unreplaced_ |= !grad_replaced();
   if (reduced() && !has_grad()) {
     scale_ = Scale::kReducedIfPutBack;
-  } else if (reduced() && !edited_version_ && version_of(param_.grad()) != published_version_) {
+  } else if (!edited_version_ && grad_edited()) {
     edited_version_ = version_of(param_.grad());
+    edited_after_step_ = stepped;
   }
   if (!has_grad() && (content_ != Content::kZero || written_since_settled())) {
     content_ = Content::kStale;
@@ -191,7 +205,7 @@ void Slot::open_main_grad(bool before_any_layer, Shares shares) {
   opened_version_ = writes_.current_version();
 }
 
-void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
+void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares, bool differentiated) {
   forget();
   if (main_grad_rules()) {
     follow_param(queue);
@@ -201,9 +215,10 @@ void Slot::open(WriteQueue& queue, bool before_any_layer, Shares shares) {
     scale_ = Scale::kLocal;
   }
   TORCH_CHECK(
-      !reduced() || shares.divisor == shares.ranks || !grad_replaced() || shard_.stand_in.defined(),
+      !reduced() || shares.divisor == shares.ranks || shard_.stand_in.defined() ||
+          !(grad_replaced() || grad_is_new(differentiated)),
       "gradbuf: the .grad of the expert '", name_,
-      "' was replaced after a sync, and may be either "
+      "' was replaced or refilled after a sync, and may be either "
       "this rank's gradient or the mean, which differ in scale. Edit the mean in place, or call "
       "zero_grad_buffer() before you assign a gradient.");
   use_ = has_grad() ? Use::kUsed : Use::kNone;
@@ -340,6 +355,11 @@ bool Slot::written_since_settled() const {
   return writes_.current_version() != settled_version_;
 }
 
+int64_t Slot::take_write_count() {
+  const int64_t now = writes_.current_version();
+  return now - std::max(std::exchange(counted_version_, now), settled_version_);
+}
+
 void Slot::write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue) {
   queue.push({view_, src, op, divisor}, ticket_);
 }
@@ -462,7 +482,6 @@ void Slot::settle(bool reduced) {
   scale_ = reduced && (published() || main_grad_rules()) ? Scale::kReduced : Scale::kLocal;
   settled_version_ = writes_.current_version();
   edited_version_.reset();
-  forward_found_unreplaced_ = false;
   if (published()) {
     published_version_ = version_of(param_.grad());
   }

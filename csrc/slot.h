@@ -108,16 +108,20 @@ class Slot {
     return published_as_ != Form::kNothing;
   }
   bool grad_replaced() const;
-  // Whether `.grad` is a new gradient rather than an edit of the last sync's result: that sync left
-  // none, or a forward has come between.
-  bool grad_is_new() const;
+  bool grad_edited() const;
+  // Whether `.grad` was edited in place both before and after a forward.
+  bool grad_edited_around_forward() const;
+  // Whether `.grad` is a new gradient rather than an edit of the last pass's result.
+  // `differentiated`: torch.autograd.grad() has since run through the model.
+  bool grad_is_new(bool differentiated) const;
   void unshare_old_grad();
-  void prepare_for_writers(WriteQueue& queue);
+  // `stepped`: an optimizer has, since the last pass.
+  void prepare_for_writers(WriteQueue& queue, bool stepped);
   void forget();
   void mark_zeroed();
 
   // During one.
-  void open(WriteQueue& queue, bool before_any_layer, Shares shares);
+  void open(WriteQueue& queue, bool before_any_layer, Shares shares, bool differentiated);
   void resume_sum(Shares shares, WriteQueue& queue);
   void absorb_grad(WriteQueue& queue);
   void hide_grad();
@@ -126,6 +130,8 @@ class Slot {
   void put_back_grad_hidden_by(int task);
   bool written_since_open() const;
   bool written_since_settled() const;
+  // Torch operations on `main_grad` since the last call, forward or pass.
+  int64_t take_write_count();
   void take(const at::Tensor& grad, int64_t divisor, WriteQueue& queue);
   void take_direct_write();
   void hold_late(const at::Tensor& grad, WriteQueue& queue);
@@ -193,7 +199,7 @@ class Slot {
   bool used_since_zeroing_ = false;
   Scale scale_ = Scale::kLocal;
   WriteQueue::Ticket ticket_ = 0;
-  int64_t settled_version_ = 0, opened_version_ = 0;
+  int64_t settled_version_ = 0, opened_version_ = 0, counted_version_ = 0;
 
   // Weak, so that zero_grad() frees a cast.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> published_{
@@ -201,9 +207,9 @@ class Slot {
   Loan loan_;
   Form published_as_ = Form::kNothing;
   int64_t published_version_ = 0;
-  // Of a reduced `.grad` that a forward found edited, as zeroing in place leaves it.
+  // Of a `.grad` that a forward found edited. After a step, that edit was its zeroing.
   std::optional<int64_t> edited_version_;
-  bool forward_found_unreplaced_ = false;
+  bool edited_after_step_ = false;
 
   at::Tensor hidden_grad_; // `.grad`, while AccumulateGrad runs
   int hidden_by_ = -1;     // the graph task that runs it

@@ -6,15 +6,11 @@
 
 namespace gradbuf {
 
-void CarriedMean::remember(const std::vector<Slot>& slots) {
+void CarriedMean::remember(const std::vector<Slot>& slots, const std::vector<size_t>& candidates) {
   clear();
-  std::vector<size_t> candidates;
   std::vector<at::Tensor> nonzero;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    if (slots[i].placed() && slots[i].has_grad()) {
-      candidates.push_back(i);
-      nonzero.push_back(slots[i].view().any());
-    }
+  for (const size_t i : candidates) {
+    nonzero.push_back(slots[i].view().any());
   }
   if (candidates.empty()) {
     return;

@@ -14,7 +14,7 @@ enum class Window { kEmpty, kUnsynced, kSynced };
 // none, so under join() the others remember it, to make up for the missing shares.
 class CarriedMean {
  public:
-  void remember(const std::vector<Slot>& slots);
+  void remember(const std::vector<Slot>& slots, const std::vector<size_t>& candidates);
   void drop_zeroed(const std::vector<Slot>& slots);
   void add_to(const std::vector<Slot>& slots, double share) const;
   void clear() {

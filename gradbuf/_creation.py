@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from gradbuf import _build, _channel, _stock_steps
+from gradbuf import _build, _channel, _failed_backward, _stock_steps
 from gradbuf._engine import Engine, Settings, close_family, owners, shared_error
 from gradbuf._inventory import Inventory
 
@@ -89,6 +89,8 @@ def create(
     for engine in superseded:
         close_family(engine)
     _stock_steps.watch()
+    if inventory.device.type != "cpu":
+        _failed_backward.watch()
     return Engine(inventory, settings, channel)
 
 

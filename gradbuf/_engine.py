@@ -20,6 +20,7 @@ from gradbuf._layout import Layout
 from gradbuf._parallel import Place
 from gradbuf._stall import name_ranks
 from gradbuf._stand_in import ShardedGrad
+from gradbuf._steps import Steps
 from gradbuf._weights import WeightBuffer
 
 # By the id of each parameter that has a main_grad.
@@ -33,6 +34,10 @@ all_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDiction
 def changes() -> int:
     """Rises whenever owner_of() may have another answer, or a parameter gets a main_grad."""
     return _changes
+
+
+def live() -> list[Engine]:
+    return list(_engines)
 
 
 def _note_change() -> None:
@@ -125,8 +130,6 @@ class Engine:
         self.weights: WeightBuffer | None = None
         # By scaler; see optim/_scalings.py.
         self.scalings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]]
-        self._steps = weakref.WeakKeyDictionary()
         self._pid = os.getpid()
 
         entries = inventory.entries
@@ -142,6 +145,7 @@ class Engine:
             self.backend.kernel,
             self,
         )
+        self.steps = Steps(self.reducer, self.slots)
         self.buffer = GradBuffer(inventory, self.reducer, settings.layout, channel)
         self.sync_buffers(settings.sync_buffers)
         _engines.append(self)
@@ -185,34 +189,13 @@ class Engine:
             self.weights = WeightBuffer(self.inventory, self.buffer, self.channel)
             self.weights.adopt()
 
-    def _gradients_number(self) -> tuple[int, int]:
-        """Changes whenever gradients may have been added."""
-        return self.reducer.backwards, self.reducer.syncs
-
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._steps[optimizer] = self._gradients_number()
+        self.steps.note(optimizer)
         self.end_aborted_step()
-
-    def owes_sync(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether the optimizer is about to use gradients that no backward has made.
-
-        Those that the user edits after a backward, or sums under no_sync(), are left as they are.
-        """
-        if self.reducer.sync_next_backward:
-            return True
-        grads, now = self.reducer.grads(), self._gradients_number()
-        if not (self.reducer.require_sync and grads.present):
-            return False
-        if optimizer not in self._steps:
-            outdated = grads.replaced and now in [(0, 0), *self._steps.values()]
-        else:
-            outdated = self._steps[optimizer] == now and (grads.replaced or not grads.left_local)
-        return outdated or grads.assigned
 
     def first_unused_gradient(self) -> str | None:
         """The name of a parameter whose gradient no optimizer has stepped on."""
-        now = self._gradients_number()
-        stepped = [o for o, then in self._steps.items() if then == now]
+        stepped = self.steps.on_present_gradients()
         used = {id(param) for o in stepped for group in o.param_groups for param in group["params"]}
         for entry in self.inventory.entries:
             grad = None if id(entry.param) in used else entry.param.grad

@@ -11,15 +11,19 @@ import functools
 import gc
 import warnings
 import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+from torch.utils._pytree import tree_map_only
 
-from gradbuf import _C, _engine, _stall
+from gradbuf import _C, _channel, _engine, _stall
 from gradbuf._engine import Engine
+
+_Key = tuple[str, tuple[int | None, ...], int]
 
 # The hooks whose Join still exists, oldest first.
 _hooks: list[weakref.ref[GradbufJoinHook]] = []
@@ -51,13 +55,13 @@ def check_can_join(engine: Engine) -> None:
         )
 
 
-def _optimizers_of(engine: Engine) -> dict[tuple[object, ...], Any]:
+def _optimizers_of(engine: Engine) -> dict[_Key, Any]:
     """Those of gradbuf's that have its parameters, under keys that all ranks share.
 
     A key ends with the number of newer optimizers over the same parameters. It cannot depend on
     steps, since a rank may have made none since wrapping.
     """
-    found: dict[tuple[object, ...], Any] = {}
+    found: dict[_Key, Any] = {}
     newer: collections.Counter[object] = collections.Counter()
     for optimizer in reversed(list(_engine.all_optimizers.values())):
         slots = tuple(engine.slots.get(id(param)) for param in optimizer._params())
@@ -72,6 +76,39 @@ def _settings(state: dict[str, Any]) -> list[list[object]]:
     return [[v for v in group.values() if isinstance(v, float)] for group in state["param_groups"]]
 
 
+def _map_plain_tensors(function: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
+    """Also reaches those inside a subclass, such as the codes and scales of quantized state."""
+
+    def visit(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_traceable_wrapper_subclass(tensor):
+            return function(tensor)
+        return transform_subclass(tensor, lambda _, inner: visit(inner))
+
+    return tree_map_only(torch.Tensor, visit, state)
+
+
+def _plain_tensors(state: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    _map_plain_tensors(note, state)
+    return found
+
+
+def _check_counterparts(sent: Collection[_Key], own: Collection[_Key]) -> None:
+    def slots_only_in(keys: Collection[_Key], others: Collection[_Key]) -> set[int | None]:
+        return {slot for key in keys if key not in others for slot in key[1]} - {None}
+
+    if slots_only_in(sent, own) & slots_only_in(own, sent):
+        raise RuntimeError(
+            "gradbuf: its optimizer has other parameters than that of the rank that finished last, "
+            "so it cannot take over the state. Add groups before join() or after it."
+        )
+
+
 def _copy_optimizers(engine: Engine, root: int, group: dist.ProcessGroup) -> None:
     """Ranks that missed steps would otherwise go on with other moments and another loss scale."""
     if any(key[-1] for key in _optimizers_of(engine)):
@@ -80,12 +117,14 @@ def _copy_optimizers(engine: Engine, root: int, group: dist.ProcessGroup) -> Non
     sends = engine.channel.rank == root
     in_use = {key: found for key, found in alive.items() if found._binding.serves(engine)}
     states = {key: optimizer.state_dict() for key, optimizer in in_use.items()} if sends else None
-    outline = [tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), states)]
+    outline: list[Any] = [_map_plain_tensors(lambda tensor: tensor.to("meta"), states)]
     dist.broadcast_object_list(outline, group=group, group_src=root, device=engine.channel.device)
+    with _channel.meet(group, "leave join()").raising_together():
+        _check_counterparts(outline[0], alive)
     if not sends:
         empty = functools.partial(torch.empty_like, device=engine.channel.device)
-        states = tree_map_only(torch.Tensor, empty, outline[0])
-    engine.channel.broadcast([t for t in tree_leaves(states) if torch.is_tensor(t)], root)
+        states = _map_plain_tensors(empty, outline[0])
+    engine.channel.broadcast(_plain_tensors(states), root)
     for key, optimizer in () if sends else alive.items():
         if states and key in states:
             if _settings(optimizer.state_dict()) != _settings(states[key]):

@@ -122,6 +122,8 @@ class Meeting:
         self._ask(lambda: [self.store.delete_key(self._key(name)) for name in names])
 
     def _absent(self) -> list[int]:
+        if not self.store.check([self._key("facts")]):
+            return []
         others = enumerate(self._members[1:], 1)
         return [m for rank, m in others if not self.store.check([self._key(f"report/{rank}")])]
 
@@ -130,7 +132,7 @@ class Meeting:
         if _store.appear(self.store, keys, self._patience):
             return
         missing = None
-        if own is not None and self._ask(self.store.check, [self._key("facts")]):
+        if own is not None:
             key = self._key(f"absent/{self._call}/{next(_timeouts)}")
             look_up = self.store, key, self._absent, _FAREWELL_SECONDS
             missing = self._ask(_store.look_up_once, *look_up)

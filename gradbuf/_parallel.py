@@ -49,7 +49,8 @@ class ParallelGroups:
         groups = {a: _as_group(a, g) for a, g in given.items() if g is not None or a == "data"}
         vars(self).update(groups)
         _check_axes({axis: set(dist.get_process_group_ranks(g)) for axis, g in groups.items()})
-        _places[self.data] = dataclasses.replace(place_in(self, None), expert=(0, 1))
+        if not _places.get(self.data, Place()).splits_model:
+            _places[self.data] = dataclasses.replace(place_in(self, None), expert=(0, 1))
 
 
 def _check_axes(ranks: dict[str, set[int]]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -27,14 +29,17 @@ def _engines(optimizer: Optimizer) -> list[Engine]:
     # gradbuf's own optimizers finish the sync and count their steps themselves.
     if hasattr(optimizer, "_binding"):
         return []
-    return list(filter(None, dict.fromkeys(map(_engine.owners.get, map(id, _params(optimizer))))))
+    owners = (
+        _engine.owner_of(param) if param.requires_grad else _engine.owners.get(id(param))
+        for param in _params(optimizer)
+    )
+    return list(filter(None, dict.fromkeys(owners)))
 
 
-def _only_makes_state(optimizer: Optimizer) -> bool:
-    """torch.distributed.checkpoint makes such a step, perhaps on one rank alone."""
-    if optimizer.state or any(group.get("lr", 1) for group in optimizer.param_groups):
-        return False
-    return not any(p.grad is not None and p.grad.to_dense().any() for p in _params(optimizer))
+def _only_makes_state() -> bool:
+    """torch.distributed.checkpoint makes a step on zeros for that, perhaps on one rank alone."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in frames)
 
 
 @torch._disable_dynamo
@@ -44,12 +49,16 @@ def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
         if engine.data_size > 1 and engine.settings.publishes_grad:
             if engine.reducer.in_pass:
                 engine.channel.sequencer.check_idle(engine.reducer, "optimizer.step()")
-            owing += engine.family if engine.owes_sync(optimizer) else ()
-    if owing and not _only_makes_state(optimizer):
-        for engine in owing:
+            if engine.steps.owes_sync(optimizer) and not engine.family[0].aborted:
+                owing += engine.family
+    if owing and not _only_makes_state():
+        syncs = {engine: engine.reducer.syncs for engine in owing}
+        for engine in syncs:
             engine.reducer.sync_next_backward = True
         with _stall.during("optimizer.step() with gradients that were assigned to .grad"):
-            _engine.finish(list(dict.fromkeys(owing)))
+            _engine.finish(list(syncs))
+        for engine, before in syncs.items():
+            engine.steps.note_syncs(optimizer, engine.reducer.syncs - before)
 
 
 @torch._disable_dynamo

@@ -1,5 +1,6 @@
 """No optimizer steps on gradients that should have been reduced, and local training stays local."""
 
+import contextlib
 import copy
 import functools
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from support.oracle import Stack, batch, loss_of, owned, wrap
 from support.ranks import on_ranks
+from support.split_model import groups_for
 from support.stepping import fused, mixed
 from torch import nn
 
@@ -100,6 +102,145 @@ def test_finish_reduces_a_grad_that_was_zeroed_in_place_and_refilled(rank):
     add_to_grad(bias, 1 + 2 * rank.index)
     model.finish_grad_sync()
     assert (bias.grad == 2).all()
+
+
+class Product(nn.ParameterDict):
+    """The gradient of each weight is the input."""
+
+    __call__ = nn.Module.__call__
+
+    def __init__(self, rank):
+        super().__init__({name: torch.zeros((), device=rank.device) for name in "ab"})
+
+    def forward(self, slope):
+        return (self["a"] + self["b"]) * slope
+
+
+def assign(params, grads):
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad.clone()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_two_optimizers_are_assigned_to_in_turn(rank, in_place):
+    model = wrap(Product(rank))
+    params = list(model.parameters())
+    optimizers = [SGD([param]) for param in params]
+    for step in range(1, 4):
+        grads = torch.autograd.grad(model(1 + 2 * rank.index), params)
+        for param, grad, optimizer in zip(params, grads, optimizers, strict=True):
+            param.grad = param.grad.copy_(grad) if in_place and step > 1 else grad.clone()
+            optimizer.step()
+            assert param == -2 * step
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("synced", [False, True])
+def test_assigning_after_a_backward_that_was_thrown_away(rank, set_to_none, synced):
+    model = wrap(Product(rank))
+    params = list(model.parameters())
+    optimizer = SGD(params)
+    with contextlib.nullcontext() if synced else model.no_sync():
+        model(100).backward()
+    for step in (1, 2):
+        optimizer.zero_grad(set_to_none)
+        grads = torch.autograd.grad(model(1 + 2 * rank.index), params)
+        for param, grad in zip(params, grads, strict=True):
+            add_to_grad(param, float(grad))
+        optimizer.step()
+        assert all(param == -2 * step for param in params)
+
+
+@on_ranks(2)
+def test_assigning_to_a_parameter_that_was_unfrozen(rank):
+    module = Product(rank)
+    weight = module["a"].requires_grad_(False)
+    model = wrap(module)
+    assign([weight], torch.autograd.grad(model(0) + weight.requires_grad_() * rank.index, [weight]))
+    SGD([weight]).step()
+    assert weight == -0.5
+
+
+@on_ranks(2)
+def test_a_rank_has_nothing_to_assign_or_only_zeros(rank):
+    model = wrap(Product(rank))
+    params = list(model.parameters())
+    optimizer = SGD(params, lr=0, momentum=0)
+    for step in range(4):
+        if step != 1 + rank.index:
+            assign(params, torch.autograd.grad(model(2 * rank.index * (1 + step)), params))
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = 1
+    assert all(param == -(2 + 0 + 4) for param in params)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("kind", ["stock", "mixed"])
+@pytest.mark.parametrize("zeroes", [True, False])
+def test_assigning_under_join(rank, kind, zeroes):
+    model = wrap(Product(rank))
+    params = list(model.parameters())
+    optimizer = BUILDERS[kind](params)
+    with model.join():
+        for _ in range(2 if rank.index else 1):
+            assign(params, torch.autograd.grad(model(6), params))
+            optimizer.step()
+            if zeroes:
+                optimizer.zero_grad()
+    assert all(param == -12 + 6 / rank.world for param in params)
+
+
+class Bystander(torch.optim.Optimizer):
+    """Like a distributed Muon, it fills in the gradients of its own rank's parameters."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            if param.grad is None and dist.get_rank() == 0:
+                param.grad = torch.zeros_like(param)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("deed", ["a forward", "a second optimizer", "filling in"])
+def test_what_one_rank_does_alone_starts_no_sync(rank, deed):
+    module = Product(rank)
+    module["unused"] = torch.zeros((), device=rank.device)
+    model = wrap(module)
+    params = [module["a"], module["b"]]
+    optimizer, average, filler = SGD(params), Bystander(params), Bystander([module["unused"]])
+    for step in range(1, 4):
+        model(1 + 2 * rank.index).backward()
+        module["a"].grad.mul_(4)
+        if deed == "a forward" and rank.index == 0:
+            model(0)
+        if deed == "filling in":
+            filler.step()
+        for param in params:
+            param.grad = param.grad.clamp(max=2) if step % 2 else param.grad.clamp_(max=2)
+        optimizer.step()
+        if deed == "a second optimizer" and rank.index == 0:
+            average.step()
+        model.zero_grad()
+        assert all(param == -2 * step for param in params) and model.report().syncs == step
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["stock", "mixed"])
+def test_an_experts_mean_is_edited_before_and_after_a_forward(rank, kind):
+    model = wrap(Product(rank), parallel_groups=groups_for(expert=2), expert_params=["a"])
+    expert = model.module["a"]
+    optimizer = BUILDERS[kind](model.parameters())
+    model(16).backward()
+    expert.grad.div_(2)
+    model(0)
+    expert.grad.div_(2)
+    optimizer.step()
+    assert expert == -2
 
 
 @on_ranks(2)

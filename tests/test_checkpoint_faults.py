@@ -306,3 +306,17 @@ def test_a_load_that_fails_in_one_ranks_optimizer_changes_nothing(rank, kind, ho
         train(rank, *pair, [1])
     assert_identical(everything(*ours)[0], everything(*twin)[0])
     assert everything(*ours)[1] == everything(*twin)[1]
+
+
+@on_ranks(2)
+def test_one_rank_leaves_out_the_optimizer(rank, tmp_path):
+    model, optimizer = build(rank)
+    train(rank, model, optimizer, [0])
+    save_checkpoint(tmp_path, model, optimizer)
+    saved = snapshot(model, optimizer)
+    train(rank, model, optimizer, [1])
+    for call in (save_checkpoint, load_checkpoint):
+        with pytest.raises(RuntimeError, match=r"rank 1 called .* without the optimizer"):
+            call(tmp_path, model, None if rank.index else optimizer)
+    load_checkpoint(tmp_path, model, optimizer)
+    assert_identical(snapshot(model, optimizer), saved)

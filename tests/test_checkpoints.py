@@ -23,7 +23,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils._pytree import tree_map_only
 
 import gradbuf
-from gradbuf import load_checkpoint, save_checkpoint
+from gradbuf import ParallelGroups, load_checkpoint, save_checkpoint
 from gradbuf._checkpoint import storage
 
 RELEASED = Path(__file__).parent / "checkpoints"
@@ -204,7 +204,9 @@ def test_models_on_groups_of_the_users_own(rank, tmp_path):
     runs = []
     for seed in (rank.index // 2, 9):
         whole, _ = build(rank, shard=False, seed=seed, module=Stack)
-        own, optimizer = build(rank, seed=seed, module=Stack, process_group=half)
+        own, optimizer = build(
+            rank, seed=seed, module=Stack, parallel_groups=ParallelGroups(data=half)
+        )
         train(rank, own, optimizer, [seed])
         runs.append((nn.ModuleDict({"whole": whole, "own": own}), optimizer))
     save_checkpoint(tmp_path, *runs[0])

@@ -4,7 +4,7 @@ import pytest
 import simulator
 import torch
 from support.fused import FusedStack
-from support.oracle import ALL_SETUPS, ZEROING_STYLES, Twins, batch, loss_of
+from support.oracle import ALL_SETUPS, ZEROING_STYLES, Twins, batch, loss_of, wrap
 from support.ranks import on_ranks
 
 WEIGHTS = [f"layers.{index}.weight" for index in range(6)]
@@ -111,3 +111,56 @@ def test_an_unfrozen_writer_has_a_main_grad_in_its_first_backward(rank, setup):
         loss_of(model(batch(rank, step + 5), [2 * rank.index])).backward()
 
     twins.train(program, steps=2)
+
+
+class KeepsMainGrad(torch.autograd.Function):
+    """Megatron's linear takes `main_grad` in forward, and puts it back on the weight in backward."""
+
+    @staticmethod
+    def forward(ctx, weight, fused=True):
+        ctx.weight, ctx.main_grad, ctx.fused = weight, weight.main_grad, fused
+        return weight.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        weight = ctx.weight
+        if not ctx.fused:
+            return grad.expand_as(weight), None
+        weight.main_grad = ctx.main_grad.add_(grad)
+        weight.grad_added_to_main_grad = True
+        return torch.full_like(weight, torch.nan), None
+
+
+class AnotherKind(KeepsMainGrad):
+    pass
+
+
+def fused_model(rank, forward, frozen=False):
+    module = torch.nn.Linear(1, 1).to(rank.device)
+    module.forward = lambda: forward(module.weight) + module.bias.sum()
+    module.weight.requires_grad_(not frozen)
+    return wrap(module, direct_grad_params=["weight"]), module.weight.requires_grad_()
+
+
+@on_ranks(2)
+def test_a_layer_keeps_the_main_grad_of_an_unfrozen_weight_across_a_sync(rank):
+    model, weight = fused_model(rank, lambda w: KeepsMainGrad.apply(w, True), frozen=True)
+    for _ in range(3):
+        for loss in [model(), model()]:
+            loss.backward()
+        assert weight.grad == 2
+        model.zero_grad()
+
+
+@on_ranks(1)
+def test_a_weight_in_two_fused_layers_and_in_one_that_does_not_fuse(rank):
+    model, weight = fused_model(
+        rank, lambda w: KeepsMainGrad.apply(w, True) + AnotherKind.apply(w, True)
+    )
+    model().backward()
+    assert weight.grad == 2
+    model, _ = fused_model(
+        rank, lambda w: KeepsMainGrad.apply(w, True) + KeepsMainGrad.apply(w, False)
+    )
+    with pytest.raises(RuntimeError, match="zero_out_wgrad"):
+        model().backward()

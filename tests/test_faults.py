@@ -282,6 +282,22 @@ def test_a_failure_around_accumulation_keeps_the_earlier_microbatches(rank, dtyp
     assert weight.grad.tolist() in ([102] * 3, [107] * 3)
 
 
+@on_ranks(1)
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zeroing_right_after_a_failure_in_accumulation_lasts(rank, set_to_none):
+    """On a device this is a race with autograd's thread, hence the many tries."""
+    model = wrap(nn.Linear(1, 1).to(rank.device))
+    x = torch.ones(1, device=rank.device)
+    for _ in range(50):
+        model(x * 100).backward()
+        with model.weight.register_post_accumulate_grad_hook(lambda _: fail()):
+            with contextlib.suppress(MemoryError):
+                model(x).backward()
+        model.zero_grad(set_to_none)
+        model(x).backward()
+        assert model.weight.grad == 1
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("zeroing", ZEROING_STYLES)
 def test_one_rank_drops_a_microbatch(rank, zeroing):

@@ -143,3 +143,32 @@ def test_an_abort_in_the_last_step_ends_with_the_join(rank, aborter):
     optimizer.step()
     assert not optimizer.step_skipped
     rank.assert_same_everywhere(model.parameters())
+
+
+def step(rank, model, optimizer):
+    loss_of(model(batch(rank))).backward()
+    optimizer.step()
+    model.zero_grad()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_learning_rate_that_is_a_tensor_stays_where_it_is(rank, on_device):
+    model = wrap(Stack(1).to(rank.device))
+    rate = torch.tensor(0.01).to(rank.device if on_device else "cpu")
+    optimizer = gradbuf.optim.AdamW(model.parameters(), lr=rate)
+    with model.join():
+        for _ in range(1 + rank.index):
+            step(rank, model, optimizer)
+    step(rank, model, optimizer)
+    assert optimizer.param_groups[0]["lr"].device == rate.device
+
+
+@on_ranks(2)
+def test_a_group_that_is_added_after_a_rank_has_joined(rank):
+    model = wrap(Stack(2).to(rank.device))
+    optimizer = gradbuf.optim.AdamW(model.layers[0].parameters())
+    with pytest.raises(RuntimeError, match="Add groups before join"), model.join():
+        if rank.index == 1:
+            optimizer.add_param_group({"params": model.layers[1].parameters()})
+            step(rank, model, optimizer)

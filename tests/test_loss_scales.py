@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.oracle import wrap
 from support.ranks import on_ranks
+from support.split_model import groups_for
 from support.stepping import mixed, sharded_or_not
 from torch import nn
 
@@ -84,3 +85,41 @@ def test_a_backward_with_the_other_optimizers_scale(rank):
     with pytest.raises(RuntimeError, match="scaled by another optimizer"):
         second.step()
     assert (b == 1).all()
+
+
+@on_ranks(1)
+def test_a_scaled_backward_reaches_another_optimizers_wrapper(rank):
+    models = [wrap(ones(rank)) for _ in range(2)]
+    a, b = (model.module["a"] for model in models)
+    scaling, plain = sgd([a], loss_scale=1024.0), sgd([b])
+    scaling.scale_loss((a * b).sum()).backward()
+    with pytest.raises(RuntimeError, match="scaled by another optimizer"):
+        plain.step()
+    plain.zero_grad()
+    b.sum().backward()
+    for optimizer in (scaling, plain):
+        optimizer.step()
+    assert (a == 1 - 2**-6).all() and torch.equal(a, b)
+
+
+@on_ranks(2)
+def test_one_rank_never_scales(rank):
+    model = wrap(ones(rank))
+    optimizer = sgd(model.parameters(), loss_scale=8.0)
+    loss = model.module["a"].sum()
+    (loss if rank.index else optimizer.scale_loss(loss)).backward()
+    with pytest.raises(RuntimeError, match="never scaled"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_one_stage_builds_its_optimizer_anew(rank):
+    model = wrap(ones(rank), parallel_groups=groups_for(pipeline=2))
+    weight = model.module["a"]
+    for step in range(1, 4):
+        if step == 1 or rank.index == 0:
+            optimizer = sgd([weight], loss_scale=8.0)
+        optimizer.scale_loss(weight.sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (weight == 1 - step * 2**-6).all()

@@ -347,3 +347,42 @@ def test_an_unknown_optimizers_sharded_state_resumes_or_is_refused(rank, blocks,
             first[1].full_state_dict()
         with pytest.raises(RuntimeError, match="slices cannot be cut anew"):
             load_checkpoint(tmp_path, *build(rank, make, BF16, "whole"))
+
+
+@pytest.mark.host
+@on_ranks(2)
+@pytest.mark.parametrize("path", ["torchao.optim.AdamW8bit", "bitsandbytes.optim.AdamW8bit"])
+def test_quantized_state_reaches_a_rank_that_has_joined(rank, path):
+    model, optimizer = build(rank, named(path), BF16, "whole")
+    with torch.compiler.set_stance("force_eager"):
+        with model.join():
+            train(model, optimizer, range(1 + 2 * rank.index))
+        train(model, optimizer, [5])
+    rank.assert_same_everywhere(masters_of(optimizer))
+
+
+class WithHelpers(torch.optim.SGD):
+    def trainable(self):
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def halve(self):
+        for param in self.trainable():
+            param.grad = param.grad / 2
+
+    def freeze(self):
+        self.trainable()[0].requires_grad_(False)
+
+
+@on_ranks(2)
+@sharded_or_not
+def test_methods_that_return_parameters_or_assign_their_attributes(rank, shard):
+    model = wrap(nn.ParameterList([torch.zeros(200, dtype=BF16, device=rank.device)]))
+    (weight,) = model.parameters()
+    inner = WithHelpers([weight], lr=1)
+    optimizer = MixedPrecisionOptimizer(inner, shard=shard, elementwise=True)
+    weight.sum().backward()
+    assert inner.trainable()[0] is weight
+    inner.halve()
+    optimizer.step()
+    inner.freeze()
+    assert (weight == -0.5).all() and not weight.requires_grad

@@ -105,3 +105,28 @@ def test_groups_that_cannot_be_axes(rank):
     ]:
         with pytest.raises(ValueError, match=message):
             gradbuf.ParallelGroups(**given)
+
+
+@on_ranks(4)
+def test_a_whole_model_on_the_data_group_of_a_split_one(rank):
+    mesh = mesh_on(rank.device.type)
+    groups = gradbuf.ParallelGroups(data=mesh["dp"], tensor=mesh["other"])
+    whole = wrap(halves(rank), parallel_groups=gradbuf.ParallelGroups(data=mesh["dp"]))
+    split = wrap(module := halves(rank), process_group=groups.data)
+    with pytest.raises(ValueError, match="other tensor or pipeline groups"):
+        fused([*whole.parameters(), *split.parameters()])
+    optimizer = fused(split.parameters())
+    backward(module, 3 + rank.index // 2)
+    optimizer.step()
+    assert float(optimizer.grad_norm) == pytest.approx((4 + 4 * 9 + 4 * 16) ** 0.5)
+
+
+@on_ranks(4)
+def test_a_tensor_group_without_a_marked_parameter_warns(rank):
+    mesh = mesh_on(rank.device.type)
+    groups = gradbuf.ParallelGroups(data=mesh["dp"], tensor=mesh["other"])
+    model = wrap(nn.Linear(1, 1).to(rank.device), parallel_groups=groups)
+    with pytest.warns(RuntimeWarning, match="tensor_model_parallel = True"):
+        fused(model.parameters())
+    model.weight.tensor_model_parallel = False
+    fused(model.parameters())

@@ -52,3 +52,14 @@ def test_sharded_gradients_that_wrapping_again_drops_are_named(rank):
     assert all(param.grad is None for param in model.parameters())
     train(rank, model, optimizer, [1])
     assert not optimizer.step_skipped
+
+
+@on_ranks(2)
+def test_a_failed_load_comes_first(rank):
+    run = Lockstep(rank, Stack(3), fused, shard=True)
+    run.step(loss_at(rank, 0))
+    run.model = wrap(run.model.module, bucket_cap_mb=1)
+    with pytest.raises(ValueError, match="saved parameter groups"):
+        run.optimizer.load_state_dict({"state": {}, "param_groups": [{"params": [0]}]})
+    run.step(loss_at(rank, 1))
+    run.check()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.oracle import Stack, wrap
 from support.ranks import on_ranks
+from support.split_model import groups_for, split_model
 from support.stepping import (
     BUILDERS,
     assert_identical,
@@ -32,6 +33,19 @@ OTHER_SETTINGS = {
 OTHER_OPTIONS = {"max_grad_norm": 2.0, "loss_scale": 4.0, "unused_as_zero": True, "shard": True}
 
 
+def errors_of_two_steps(optimizer, **options):
+    """What only the device knows may be raised by the second, which has no gradients."""
+    errors = []
+    for given in (options, {}):
+        try:
+            optimizer.step(**given)
+        except (ValueError, RuntimeError) as error:
+            errors.append(str(error))
+        optimizer.step_skipped  # noqa: B018
+        optimizer.zero_grad()
+    return errors
+
+
 @on_ranks(2)
 @both_optimizers
 def test_ranks_that_build_with_other_settings(rank, kind):
@@ -52,6 +66,41 @@ def test_a_setting_of_the_second_inner_optimizer(rank):
     inners = [torch.optim.AdamW(first), torch.optim.SGD(second, momentum=0.5 * rank.index)]
     with pytest.raises(RuntimeError, match=r"momentum=0.5 for the group of 'layers\.1\.bias'"):
         gradbuf.optim.MixedPrecisionOptimizer(inners)
+
+
+class WithoutDefaults(torch.optim.Optimizer):
+    def __init__(self, groups):
+        super().__init__(groups, {})
+
+
+@on_ranks(2)
+def test_inner_optimizers_that_differ_in_ways_that_their_defaults_hide(rank):
+    model = wrap(Stack(1).to(rank.device))
+    with pytest.raises(RuntimeError, match="rank 1 has decay=1"):
+        mixed([{"params": model.parameters(), "decay": rank.index}], WithoutDefaults)
+    twin = type("Twin", (torch.optim.SGD,), {})
+    with pytest.raises(RuntimeError, match=r"rank 1 has MixedPrecisionOptimizer\(Twin\)"):
+        mixed(model.parameters(), twin if rank.index else torch.optim.SGD)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("axis", "name", "refused"),
+    [
+        ("tensor", "eps", True),
+        ("tensor", "max_grad_norm", True),
+        ("pipeline", "loss_scale", True),
+        ("pipeline", "eps", False),
+    ],
+)
+def test_the_parts_of_a_model_differ(rank, axis, name, refused):
+    model = split_model(rank, groups_for(**{axis: 2}))
+    optimizer = fused(model.parameters(), **({name: 0.5} if rank.index else {}))
+    before = snapshot(model, optimizer)[0]
+    optimizer.scale_loss(model(0, 0)).backward()
+    errors = errors_of_two_steps(optimizer)
+    assert len(errors) == refused and all("parts of the model differ" in e for e in errors)
+    assert torch.equal(model.replicated, before["module.replicated"]) == refused
 
 
 @on_ranks(2)
@@ -97,6 +146,19 @@ def test_an_option_inside_a_group(rank, kind):
         optimizer.step()
 
 
+@on_ranks(1)
+@both_optimizers
+def test_saved_state_that_has_an_option_inside_a_group(rank, kind):
+    model = wrap(Stack(1).to(rank.device))
+    optimizer = BUILDERS[kind](model.parameters())
+    saved = optimizer.state_dict()
+    saved["param_groups"][0] |= {"max_grad_norm": 1.0, "lr": 0.25}
+    with pytest.warns(RuntimeWarning, match="max_grad_norm in a parameter group"):
+        optimizer.load_state_dict(saved)
+    train(rank, model, optimizer, [0])
+    assert optimizer.param_groups[0]["lr"] == 0.25 and not optimizer.step_skipped
+
+
 @on_ranks(2)
 def test_a_bad_argument_on_one_rank_raises_on_all(rank):
     model = wrap(Stack(2).to(rank.device))
@@ -129,15 +191,9 @@ def test_tokens_that_are_no_count_on_one_rank(rank, kind, as_tensor):
     for bad in (math.nan, math.inf, -1):
         tokens = bad if rank.index else 5
         loss_at(rank, 1)(model).backward()
-        errors = []
-        # The host does not wait for a device's tensor, so that error may come with the next step.
-        for given in (torch.tensor(tokens).to(rank.device) if as_tensor else tokens, None):
-            try:
-                optimizer.step(tokens=given)
-            except (ValueError, RuntimeError) as error:
-                errors.append(str(error))
-            assert_identical(snapshot(model, optimizer), before)
-            optimizer.zero_grad()
+        given = torch.tensor(tokens).to(rank.device) if as_tensor else tokens
+        errors = errors_of_two_steps(optimizer, tokens=given)
+        assert_identical(snapshot(model, optimizer), before)
         assert len(errors) == 1 and "tokens" in errors[0]
 
 
@@ -178,3 +234,11 @@ def test_parameters_that_only_interleave(rank, case):
     (a.sum() + 2 * b.sum()).backward()
     optimizer.step()
     assert (a == -1).all() and (b == -2).all()
+
+
+@on_ranks(1)
+def test_parameters_of_two_wrappers_overlap(rank):
+    a, b = over_one_memory(rank, SHARING["a shifted slice"]).values()
+    models = [wrap(nn.ParameterList([param])) for param in (a, b)]
+    with pytest.raises(ValueError, match="the same memory"):
+        fused([param for model in models for param in model.parameters()])

@@ -25,6 +25,18 @@ def _bare(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | No
     return inner if isinstance(inner, StoredOptimizer) else optimizer
 
 
+def _check_given_on_all(party: Party, optimizer: object, is_collective: bool) -> None:
+    """Collective. Ranks with the same part of the model need each other's share of such state."""
+    ranks = party.gather((party.coordinates, optimizer is None, is_collective))
+    needed = [coordinates for coordinates, _, collective in ranks if collective]
+    for member, (coordinates, missing, _) in zip(party.members, ranks, strict=True):
+        if missing and coordinates in needed:
+            raise RuntimeError(
+                f"gradbuf: rank {member} called {party.call}() without the optimizer, and other "
+                f"ranks with it. {party.outcome}."
+            )
+
+
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -47,7 +59,10 @@ def save_checkpoint(
             root = folder.locate(path)
             folder.check_replaceable(root)
             made = folder.missing_folders(root)
-            mine = contents.Contents(party, model, _bare(optimizer), extra)
+            optimizer = _bare(optimizer)
+            mine = contents.Contents(party, model, optimizer, extra)
+        sharded = isinstance(optimizer, StoredOptimizer) and optimizer._options.shard
+        _check_given_on_all(party, optimizer, sharded)
         data = root / party.gather(folder.new_data_name())[0]
         try:
             checksums = party.gather(mine.checksums)
@@ -94,6 +109,7 @@ def load_checkpoint(
             folder.verify_files(root, manifest, party.rank, party.world)
         if len(set(party.gather(manifest.data))) > 1:
             raise RuntimeError(f"gradbuf: the ranks see different checkpoints in {root}.")
+        _check_given_on_all(party, optimizer, isinstance(optimizer, StoredOptimizer))
         restore.bind(optimizer)
         with party.together():
             staged = restore.Staged(party, manifest, storage.Reader(root / manifest.data))

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,15 @@ import torch
 
 from gradbuf import _arguments, _devices, _engine, _stall
 from gradbuf._engine import Engine
-from gradbuf.optim import _kernels, _reslice, _scalings, _terms, _verdict
+from gradbuf.optim import _kernels, _parts, _reslice, _scalings, _terms, _verdict
 from gradbuf.optim._binding import Binding, Piece, Seen
 from gradbuf.optim._scaler import LossScale, Scaler, check_positive
-from gradbuf.optim._skips import REFUSED, Skips
+from gradbuf.optim._skips import Skips
 from gradbuf.optim._stored import StoredOptimizer
 from gradbuf.optim._verdict import Tokens, Verdict
 
 _numbers = itertools.count()
 _STEP = "optimizer.step()"
-_NEVER_SCALED = (
-    "gradbuf: the optimizer has a loss_scale, but the loss was never scaled. Call "
-    "optimizer.scale_loss(loss).backward()."
-)
 
 Work = list[tuple[int, Piece]]
 """The pieces to update, each with the number of its group."""
@@ -80,18 +76,16 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         _engine.all_optimizers[next(_numbers)] = self
         self._last: Verdict | None = None
         self._requests = Requests()
-        self._some_stage_scales = False
         self.scaler._optimizer = weakref.ref(self)
         self._restart_skips(skipped_steps)
 
-    def _defaults_of(self, group: int) -> Iterable[str]:
-        """The names of that group's settings."""
-        return self.defaults
+    def _describe_kind(self) -> str:
+        return type(self).__name__
 
     def _describe_options(self) -> list[str]:
         options = vars(self._options) | {"max_grad_norm": self.max_grad_norm}
         options |= {"clipping": self._requests.max_norm}
-        return [type(self).__name__, *(f"{name}={value}" for name, value in options.items())]
+        return [self._describe_kind(), *(f"{name}={value}" for name, value in options.items())]
 
     def _meet(self, engine: Engine, params: list[torch.Tensor]) -> None:
         """Collective. The engine is new to this optimizer, and has these of its parameters."""
@@ -147,11 +141,10 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         binding = self._binding
         binding.find(self._params())
         binding.check_all_wrapped()
-        self._check_scale()
         joined = False
         if not self._meets_abort():
             for engine in binding.engines:
-                engine.reducer.sync_next_backward |= engine.owes_sync(self)
+                engine.reducer.sync_next_backward |= engine.steps.owes_sync(self)
             with _stall.during(call):
                 joined = _engine.finish(binding.engines)
         aborted = self._meets_abort()
@@ -210,6 +203,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _unscale_now(self) -> None:
         """Collective. Finishes the sync, and leaves the true gradients in the buffer."""
+        self._check_scale()
         aborted, _ = self._finish_sync("unscale_(), or clip, as the others did")
         requests = self._requests
         scaled = self.scaler.is_enabled() or requests.scale is not None
@@ -221,6 +215,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def _norm_now(self) -> torch.Tensor:
         """Collective. Finishes the sync, and returns the norm that the step will find."""
         call = "clip_grad_norm_() as the others did"
+        self._check_scale()
         aborted, joined = self._finish_sync(call)
         with self._on_device(), _stall.during(call):
             work = [] if aborted else list(self._pieces_to_update())
@@ -258,6 +253,8 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         kernels = _kernels.select(engine.inventory.device)
         pieces = [piece for _, piece in work]
         message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted, refused)
+        if engine.settings.place.splits_model:
+            message = torch.cat([message, self._part().message(engine)])
         if joined:
             # Joined ranks answer syncs only. Unsharded, every rank's share is the same.
             message *= engine.channel.world
@@ -266,14 +263,31 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
         return _verdict.decide(message, engine, unscale, min(limits, default=None))
 
+    def _part(self) -> _parts.Part:
+        engines = self._binding.engines
+        return _parts.Part(
+            loss_scale=repr(self.scaler._setting),
+            settings=self._binding.settings_without_names(),
+            needs_scaling=self.scaler.is_enabled() and any(map(self._had_backward, engines)),
+            scales=any(_scalings.ever_scaled(self.scaler, engine) for engine in engines),
+        )
+
+    def _objection(self, tokens: Tokens) -> Exception | None:
+        try:
+            _verdict.check_tokens(tokens)
+            for number, group in enumerate(self.param_groups):
+                _terms.check_no_options_in(group, self._defaults_of(number))
+            self._check_scale()
+        except (ValueError, RuntimeError) as error:
+            return error
+        return None
+
     def _finish_and_compare(self, tokens: Tokens) -> tuple[bool, bool, Exception | None]:
         """_finish_sync(), and why this rank refuses the step, if it does."""
-        binding = self._binding
-        refusal: Exception | None = _verdict.tokens_error(tokens)
-        extra = "no bad tokens" if refusal is None else f"tokens={tokens!r}"
+        binding, refusal = self._binding, self._objection(tokens)
+        cause = str(refusal).removeprefix("gradbuf: ").rstrip(".")
+        extra = "no error" if refusal is None else f"an error: {cause}"
         dense = [engine for engine in binding.current_engines() if not engine.settings.experts]
-        for number, group in enumerate(self.param_groups):
-            _terms.check_no_options_in(group, self._defaults_of(number))
         for engine in dense:
             engine.reducer.step_terms = binding.step_terms(engine, extra)
             engine.reducer.step_terms_differ = False
@@ -303,7 +317,6 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         binding = self._binding
         aborted, joined, refusal = self._finish_and_compare(tokens)
         with self._on_device(), _stall.during(_STEP):
-            self._check_some_stage_scales()
             if refusal is not None:
                 # The ranks with other parts of the model learn of it here.
                 self._judge([], None, aborted, joined, refused=True)
@@ -311,7 +324,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             work = [] if aborted else self._prepare()
             verdict = self._last = self._judge(work, tokens, aborted, joined)
             if verdict.refused.is_cpu and verdict.refused:
-                raise RuntimeError(REFUSED)
+                raise _verdict.Refusal(int(verdict.refused)).error("this step")
             self._requests = Requests()
             for member in binding.engines:
                 member.reducer.count_update()
@@ -333,35 +346,10 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _check_scale(self) -> None:
         """Raises if the gradients were seen to have another scale than this optimizer's."""
-        for engine in filter(self._had_backward, self._binding.engines):
-            slots = (engine.slots[id(p)] for p in self._params() if id(p) in engine.slots)
-            since = self._binding.seen[engine].backwards
-            if _scalings.scaled_by_another(self.scaler, engine, slots, since):
-                raise RuntimeError(
-                    "gradbuf: the loss was scaled by another optimizer, with another loss_scale. "
-                    "Use one optimizer for one loss, with several groups or, in "
-                    "MixedPrecisionOptimizer, a list of optimizers."
-                )
-            has_loss = engine.settings.place.pipeline[1] == 1
-            if (
-                self.scaler.is_enabled()
-                and has_loss
-                and not _scalings.ever_scaled(self.scaler, engine)
-            ):
-                raise RuntimeError(_NEVER_SCALED)
-
-    def _check_some_stage_scales(self) -> None:
-        """Collective. Which rank of a pipeline has the loss depends on the schedule."""
-        engines, widest = self._binding.engines, self._binding.widest
-        pipelined = widest.settings.place.pipeline[1] > 1
-        if pipelined and self.scaler.is_enabled() and not self._some_stage_scales:
-            scales = any(_scalings.ever_scaled(self.scaler, engine) for engine in engines)
-            flags = [any(map(self._had_backward, engines)), scales]
-            ranks = _kernels.upload(flags, torch.float32, widest.inventory.device)
-            _verdict.share(ranks, widest)
-            had_backward, self._some_stage_scales = map(bool, ranks.tolist())
-            if had_backward and not self._some_stage_scales:
-                raise RuntimeError(_NEVER_SCALED)
+        for engine in filter(self._had_backward, self._binding.current_engines()):
+            _scalings.check(
+                self.scaler, engine, self._params(), self._binding.seen[engine].backwards
+            )
 
     def _meets_abort(self) -> bool:
         """True for the first step after an abort, if no backward or sync has come between."""

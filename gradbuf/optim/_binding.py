@@ -138,6 +138,17 @@ class Binding:
             facts += _terms.settings_of(group, self._owner._defaults_of(number), label, may_wait)
         return facts
 
+    def settings_without_names(self) -> list[str]:
+        """For ranks that hold other parameters. Experts, and sharding, are each rank's own."""
+        owner = self._owner
+        dense = (groups for engine, groups in self._groups.items() if not engine.settings.experts)
+        settings = {
+            " ".join(_terms.settings_of(owner.param_groups[n], owner._defaults_of(n), "", False))
+            for groups in dense
+            for n in groups
+        }
+        return [f"{owner.max_grad_norm} {owner._options.unused_as_zero}", *sorted(settings)]
+
     def step_terms(self, engine: Engine, extra: str) -> int:
         """A checksum of step_facts()."""
         return _terms.checksum([extra, str(self._contents[engine]), *self._settings(engine, False)])
@@ -161,8 +172,13 @@ class Binding:
 
     @property
     def widest(self) -> Engine:
-        """The engine whose group includes all the others'."""
-        return max(self.engines, key=lambda engine: engine.channel.world)
+        """The engine whose groups include all the others'."""
+
+        def reach(engine: Engine) -> tuple[int, int]:
+            place, world = engine.settings.place, engine.channel.world
+            return world * place.pipeline[1] * place.tensor[1], world
+
+        return max(self.engines, key=reach)
 
     def bind(self) -> bool:
         """Collective over each wrapper that is new to this optimizer. False if nothing changed."""
@@ -175,6 +191,8 @@ class Binding:
             self._agree(engine)
         for engine in used:
             self._check_fits(engine)
+        named = [pair for engine in used for pair in self._named(engine)]
+        _overlap.check_unshared_memory(named, {id(param) for _, param in named})
         mine = {id(p): owner for p, owner in zip(self._params, self._owners, strict=True)}
         self.pieces = {}
         for engine in used:
@@ -202,6 +220,7 @@ class Binding:
             self._owner._meet(engine, [param for _, param in self._named(engine)])
         if new and self.widest in new:
             self._warn_if_the_model_may_be_split()
+            self._warn_if_no_part_is_marked()
         return True
 
     def _warn_if_the_model_may_be_split(self) -> None:
@@ -213,6 +232,18 @@ class Binding:
                 "optimizer's norm, clipping and skips cover only what those hold. Say where the "
                 "rest of the model is: wrap it with parallel_groups=gradbuf.ParallelGroups("
                 "data=..., tensor=..., pipeline=...), or with data= alone if it is whole.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _warn_if_no_part_is_marked(self) -> None:
+        params = (entry.param for engine in self.engines for entry in engine.inventory.entries)
+        marked = (hasattr(param, "tensor_model_parallel") for param in params)
+        if self.widest.settings.place.tensor[1] > 1 and not any(marked):
+            warnings.warn(
+                "gradbuf: the model has a tensor group, but no parameter says whether it is "
+                "split, so the norm takes all for replicated. Set tensor_model_parallel = True on "
+                "the split ones, or False on any to confirm this.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -254,6 +285,13 @@ class Binding:
                 f"parameters over {widest.channel.members}, so no group can form their norm. Use "
                 "one optimizer for each."
             )
+        place, whole = engine.settings.place, widest.settings.place
+        if whole.splits_model and (place.tensor, place.pipeline) != (whole.tensor, whole.pipeline):
+            raise ValueError(
+                f"gradbuf: the wrapper of '{name}' has other tensor or pipeline groups than that "
+                "of other parameters, so their norm is not known. Give all the same "
+                "parallel_groups, or use one optimizer for each."
+            )
         if self._shard and engine.joining:
             raise RuntimeError("gradbuf: shard=True is not possible under join().")
         counts = collections.Counter(name for name, _ in named)
@@ -262,4 +300,3 @@ class Binding:
                 f"gradbuf: the optimizer has '{counts.most_common(1)[0][0]}' twice. List a tied "
                 "weight once, as model.parameters() does."
             )
-        _overlap.check_unshared_memory(named, {id(param) for _, param in named})

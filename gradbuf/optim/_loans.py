@@ -20,18 +20,30 @@ class Loan:
     grad: torch.Tensor | None
     replaced: bool = False
     """Whether the optimizer has assigned `.data`."""
-    dropped_grad: bool = False
+    final_grad: torch.Tensor | None = None
 
     def begin(self) -> None:
         self.proxy.data = self.master
         self.proxy.requires_grad_(self.param.requires_grad)
         self.proxy.grad = self.grad
 
+    def pass_on_attributes(self) -> None:
+        """After end(), gives the parameter what was assigned to the proxy."""
+        self.param.requires_grad_(self.proxy.requires_grad)
+        if self.final_grad is self.grad:
+            return
+        if self.final_grad is None:
+            self.param.grad = None
+        elif self.grad is not None and self.param.grad_dtype in (None, self.grad.dtype):
+            self.grad.copy_(self.final_grad)
+        else:
+            self.param.grad = self.final_grad.to(self.param.grad_dtype)
+
 
 def end(loans: list[Loan], optimizers: Iterable[torch.optim.Optimizer]) -> None:
     """Leaves the optimizers' values in the masters. The groups must still have the proxies."""
     for loan in loans:
-        loan.dropped_grad = loan.grad is not None and loan.proxy.grad is None
+        loan.final_grad = loan.proxy.grad
         loan.replaced = storage_of(loan.proxy) != storage_of(loan.master)
     if replaced := [loan for loan in loans if loan.replaced]:
         # After a swap, an optimizer has kept the memory that is about to be overwritten.

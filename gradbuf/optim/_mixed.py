@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import optim
+from torch.utils._pytree import tree_leaves, tree_map
 
 from gradbuf import _arguments
 from gradbuf.kernels.reference import Op
@@ -86,7 +87,14 @@ def _call_on_masters(inner: optim.Optimizer, name: str, /, *args: Any, **kwargs:
         return proxy if proxy is not None and proxy in inner.state else value
 
     def call() -> Any:
-        return method(*map(lent, args), **{key: lent(value) for key, value in kwargs.items()})
+        result = method(*map(lent, args), **{key: lent(value) for key, value in kwargs.items()})
+        params = {id(proxy): param for param, proxy in outer._proxies.items()}
+        if (
+            any(id(leaf) in params for leaf in tree_leaves(result))
+            and result is not inner.param_groups
+        ):
+            return tree_map(lambda leaf: params.get(id(leaf), leaf), result)
+        return result
 
     return _methods.call_within(functools.partial(outer._lend_to_method, name), call)
 
@@ -185,6 +193,9 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             raise ValueError("gradbuf: a parameter of the new group is in another group already.")
         self.param_groups.append(group)
         self._group_owners.append(inner)
+
+    def _describe_kind(self) -> str:
+        return f"{type(self).__name__}({', '.join(type(o).__name__ for o in self._inners)})"
 
     def _defaults_of(self, group: int) -> Iterable[str]:
         return self._group_owners[group].defaults
@@ -347,8 +358,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                     yield
             finally:
                 for loan in loans:
-                    if loan.dropped_grad:
-                        loan.param.grad = None
+                    loan.pass_on_attributes()
                 written = [loan for loan in loans if loan.replaced or writes.touched(loan.master)]
                 self._publish(written, pieces, f"call the optimizer's {name}()")
 

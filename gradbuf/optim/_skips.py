@@ -9,12 +9,7 @@ import torch
 
 from gradbuf import _devices
 from gradbuf.optim._kernels import upload
-from gradbuf.optim._verdict import Verdict
-
-REFUSED = (
-    "gradbuf: no rank has made this step. One has raised in optimizer.step(), so look at its "
-    "output, or else its tokens= is a tensor that is negative or not finite."
-)
+from gradbuf.optim._verdict import Refusal, Verdict
 
 
 class Skips:
@@ -22,7 +17,7 @@ class Skips:
 
     def __init__(self, total: int) -> None:
         self._first_warning = self._next_warning = 1
-        # In all, in a row, and whether the last step was refused.
+        # In all, in a row, and the last step's Refusal.
         self._counts = torch.tensor([total, 0, 0], dtype=torch.int64, device="cpu")
         self._unread: collections.deque[tuple[torch.Tensor, torch.Event | None]]
         self._unread = collections.deque()
@@ -51,7 +46,7 @@ class Skips:
         while self._unread and (self._unread[0][1] is None or self._unread[0][1].query()):
             _, run, refused = self._unread.popleft()[0].tolist()
             if refused:
-                raise RuntimeError(REFUSED.replace("this step", "an earlier step"))
+                raise Refusal(refused).error("an earlier step")
             if run == 0:
                 self._next_warning = self._first_warning
             elif run >= self._next_warning:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,10 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def _restart_skips(self, total: int) -> None:
         raise NotImplementedError
+
+    def _defaults_of(self, group: int) -> Iterable[str]:
+        """The names of that group's settings."""
+        return self.defaults
 
     def _check_group(self, group: _Group, saved: _Group) -> None:
         """Raises if the saved group is of a kind that this optimizer cannot continue."""
@@ -221,6 +226,14 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's state_dict() or a whole one, torch's too. An error changes nothing."""
+        # Binding may move slices between the ranks, which must not be undone.
+        self._bind()
+        if self._options.shard and _torch_options.asked_for("flatten_optimizer_state_dict"):
+            if not _torch_options.asked_for("full_state_dict"):
+                raise ValueError(
+                    "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded "
+                    "optimizer. Leave it out, or ask for full_state_dict too."
+                )
         with self._undone_on_error():
             saved = state_dict.copy()
             for hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -266,15 +279,27 @@ class StoredOptimizer(torch.optim.Optimizer):
             )
             if wanted is not None:
                 self._held[param] = wanted
-        for group, values in zip(self.param_groups, groups, strict=True):
-            own = ("params", *_terms.IMPLEMENTATION)
-            group.update({key: value for key, value in values.items() if key not in own})
+        for number, values in enumerate(groups):
+            self._take_settings(number, values)
         numbers = {index for group in groups for index in group["params"]}
         others = {
             k: v for k, v in saved["state"].items() if not isinstance(k, int) and k not in numbers
         }
         self._restore_shared_state(extras.get("shared_state") or [copy.deepcopy(others)])
         self._restart_skips(extras.get("skipped_steps", 0))
+
+    def _take_settings(self, number: int, saved: _Group) -> None:
+        group = self.param_groups[number]
+        for name in (ignored := _terms.options_in(saved, self._defaults_of(number))):
+            warnings.warn(
+                f"gradbuf: the saved state has {name} in a parameter group, where it had no "
+                "effect, so it is left out. Pass it to the optimizer as a keyword.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        for key, value in saved.items():
+            if key not in ("params", *_terms.IMPLEMENTATION, *ignored):
+                group[key] = _on(value, getattr(group.get(key), "device", None))
 
     def _match(
         self, saved: dict[str, Any]

@@ -19,13 +19,16 @@ IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _OPTIONS = ("max_grad_norm", "loss_scale", "unused_as_zero", "shard", "overlap_gather")
 
 
+def options_in(group: dict[str, Any], defaults: Iterable[str]) -> list[str]:
+    return [name for name in _OPTIONS if name in group and name not in defaults]
+
+
 def check_no_options_in(group: dict[str, Any], defaults: Iterable[str]) -> None:
-    for name in _OPTIONS:
-        if name in group and name not in defaults:
-            raise ValueError(
-                f"gradbuf: {name} is in a parameter group, where it would have no effect. It "
-                "applies to the whole optimizer, so pass it as a keyword."
-            )
+    if names := options_in(group, defaults):
+        raise ValueError(
+            f"gradbuf: {names[0]} is in a parameter group, where it would have no effect. It "
+            "applies to the whole optimizer, so pass it as a keyword."
+        )
 
 
 def _text(value: object, may_wait: bool) -> str:
@@ -44,7 +47,8 @@ def settings_of(
     group: dict[str, Any], defaults: Iterable[str], label: str, may_wait: bool
 ) -> list[str]:
     """`may_wait`: for the device, to read a setting that is a tensor there."""
-    names = sorted(name for name in defaults if name not in IMPLEMENTATION)
+    # Some optimizers have no defaults, and take all their settings from the groups.
+    names = sorted({"lr", *(defaults or group)} - {"params", "param_names", *IMPLEMENTATION})
     return [f"{name}={_text(group.get(name), may_wait)} for {label}" for name in names]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradbuf._engine import Engine
+from gradbuf.optim import _parts, _scalings
 from gradbuf.optim._binding import Piece
 from gradbuf.optim._kernels import StepKernels
 
@@ -19,13 +21,29 @@ Tokens = int | float | torch.Tensor | None
 
 
 class _Field(enum.IntEnum):
-    """Of the message that the ranks sum. The token counts come last, one for each stage."""
+    """Of the message that the ranks sum. A token count for each stage follows, and then a Part."""
 
     SQUARES = 0
     ZEROS = 1
     ABORTED = 2
     REFUSED = 3
     TOKENS = 4
+
+
+class Refusal(enum.IntEnum):
+    RAISED = 1
+    PARTS_DIFFER = 2
+    NEVER_SCALED = 3
+
+    def error(self, step: str) -> RuntimeError:
+        cause = {
+            Refusal.RAISED: "one has raised in optimizer.step(), so look at its output, or else "
+            "its tokens= is a tensor that is negative or not finite.",
+            Refusal.PARTS_DIFFER: "the parts of the model differ in loss_scale, or the ranks of "
+            "a stage in the settings of their optimizers.",
+            Refusal.NEVER_SCALED: _scalings.NEVER_SCALED,
+        }
+        return RuntimeError(f"gradbuf: no rank has made {step}: {cause[self]}")
 
 
 @dataclass(frozen=True)
@@ -35,7 +53,7 @@ class Verdict:
     proceed: torch.Tensor
     overflowed: torch.Tensor
     refused: torch.Tensor
-    """A rank has raised in this step, or has given a tensor of tokens that is no count."""
+    """A Refusal, or 0."""
     norm: torch.Tensor
     """After unscaling and normalising by tokens, before clipping."""
     zeros: torch.Tensor
@@ -43,11 +61,12 @@ class Verdict:
     """Unscales, normalises and clips a gradient."""
 
 
-def tokens_error(tokens: Tokens) -> ValueError | None:
-    is_count = isinstance(tokens, numbers.Real) and 0 <= float(tokens) < float("inf")
-    if tokens is None or is_count or (torch.is_tensor(tokens) and tokens.numel() == 1):
-        return None
-    return ValueError(f"gradbuf: tokens must be one count of zero or more, not {tokens!r}.")
+def check_tokens(tokens: Tokens) -> None:
+    """The value of a tensor on a device is left to measure()."""
+    if isinstance(tokens, torch.Tensor) and tokens.numel() == 1:
+        tokens = tokens.item() if tokens.is_cpu else None
+    if not (tokens is None or (isinstance(tokens, numbers.Real) and 0 <= float(tokens) < math.inf)):
+        raise ValueError(f"gradbuf: tokens must be one count of zero or more, not {tokens!r}.")
 
 
 def measure(
@@ -73,11 +92,10 @@ def measure(
         message[_Field.REFUSED].fill_(1)
     if tokens is not None:
         count = message[_Field.TOKENS + stage]
-        if torch.is_tensor(tokens) and tokens.device == message.device:
-            count.copy_(tokens.detach().reshape(()))
-        else:
+        if not torch.is_tensor(tokens) or tokens.is_cpu:
             count.fill_(float(tokens))
-        if torch.is_tensor(tokens):
+        else:
+            count.copy_(tokens.detach().reshape(()))
             # The host cannot check it without waiting, and the sum could hide a negative count.
             message[_Field.REFUSED].copy_(~((count >= 0) & count.isfinite()))
     return message
@@ -109,16 +127,21 @@ def _sum_over(message: torch.Tensor, group: dist.ProcessGroup | None) -> None:
 def decide(
     message: torch.Tensor, engine: Engine, unscale: torch.Tensor, max_norm: float | None
 ) -> Verdict:
+    place = engine.settings.place
+    counts, parts = message[_Field.TOKENS :].tensor_split([place.pipeline[1]])
+    refused = (message[_Field.REFUSED] != 0).long()
+    if place.splits_model:
+        refused = refused.masked_fill(_parts.never_scaled(parts), Refusal.NEVER_SCALED)
+        refused = refused.masked_fill(_parts.differ(parts), Refusal.PARTS_DIFFER)
     # The gradient is a mean over the data-parallel ranks of sums over their tokens. All ranks of a
     # tensor group count the same tokens, and so does each stage that counts any.
-    tokens = message[_Field.TOKENS :].amax() / engine.settings.place.tensor[1]
+    tokens = counts.amax() / place.tensor[1]
     by_tokens = torch.where(tokens > 0, engine.data_size / tokens, 1)
     norm = (message[_Field.SQUARES].sqrt() * by_tokens).float()
     factor = by_tokens * unscale
     if max_norm is not None:
         factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
-    finite, whole = norm.isfinite(), message[_Field.ABORTED : _Field.TOKENS].sum() == 0
-    refused = message[_Field.REFUSED] != 0
+    finite, whole = norm.isfinite(), message[_Field.ABORTED] + refused == 0
     return Verdict(
         finite & whole, ~finite & whole, refused, norm, message[_Field.ZEROS], factor.float()
     )
