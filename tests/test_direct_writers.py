@@ -114,7 +114,7 @@ def test_an_unfrozen_writer_has_a_main_grad_in_its_first_backward(rank, setup):
 
 
 class KeepsMainGrad(torch.autograd.Function):
-    """Megatron's linear takes `main_grad` in forward, and puts it back on the weight in backward."""
+    """Megatron's linear takes `main_grad` in forward, and puts it back in backward."""
 
     @staticmethod
     def forward(ctx, weight, fused=True):
