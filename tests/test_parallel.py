@@ -142,7 +142,7 @@ def test_an_experts_grad_that_is_edited_assigned_or_replaced(rank, dtype):
         model.finish_grad_sync()
         assert (expert.main_grad == 0.5).all()
     expert.grad = expert.grad * 3
-    with pytest.raises(RuntimeError, match="expert 'expert' was replaced after a sync"):
+    with pytest.raises(RuntimeError, match="expert 'expert' was replaced or refilled after a sync"):
         expert.sum().backward()
 
 

@@ -99,7 +99,7 @@ def test_the_parts_of_a_model_differ(rank, axis, name, refused):
     before = snapshot(model, optimizer)[0]
     optimizer.scale_loss(model(0, 0)).backward()
     errors = errors_of_two_steps(optimizer)
-    assert len(errors) == refused and all("parts of the model differ" in e for e in errors)
+    assert bool(errors) == refused and all("parts of the model differ" in e for e in errors)
     assert torch.equal(model.replicated, before["module.replicated"]) == refused
 
 

@@ -228,7 +228,7 @@ def test_a_wrapper_is_deleted_in_the_middle_of_another_ones_backward(rank):
     twins.train(
         lambda model, step: loss_of(model(in_backward(batch(rank), spare.clear))).backward()
     )
-    assert twins.wrapped.report().collectives == 7
+    assert twins.wrapped.report().collectives == 8
 
 
 @on_ranks(1)

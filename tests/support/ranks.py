@@ -14,7 +14,9 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import simulator
@@ -117,9 +119,19 @@ def _count_groups(rank):
     return len(dist.distributed_c10d._world.pg_map)
 
 
+@functools.cache
+def _forking_context():
+    """Its processes have torch imported already, which would take each of them five seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.checkpoint"])
+    # torch._dynamo imports Triton, which reads this then.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        forkserver.ensure_running()
+    return context
+
+
 class Pool:
-    def __init__(self, world, *setup):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, context, world, *setup):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True)
         self._pipes, self._processes = [], []
         for index in range(world):
@@ -177,7 +189,11 @@ class Pools:
         module = sys.modules[function.__module__]
         key = (getattr(module, "POOL", None), world)
         if key not in self._pools:
-            self._pools[key] = Pool(world, *self._setup, getattr(module, "ENVIRONMENT", {}))
+            fresh = key[0] is not None or self._setup[0] == "cuda"
+            context = multiprocessing.get_context("spawn") if fresh else _forking_context()
+            self._pools[key] = Pool(
+                context, world, *self._setup, getattr(module, "ENVIRONMENT", {})
+            )
         try:
             return self._pools[key].run(function, arguments)
         except BaseException:
