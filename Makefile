@@ -6,6 +6,9 @@ PROGRAMS ?= 10000
 HISTORIES ?= 2000
 SEED ?= 0
 OUT ?= gpu-results
+WORKERS ?= 2
+# A file's tests share their ranks.
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # DEVICE=sim runs the demo, the fuzzer or gpu-check on the simulated accelerator.
 ifeq ($(DEVICE),sim)
@@ -24,8 +27,8 @@ demo: $(READY)
 	$(ON_DEVICE) examples/two_decoders.py $(DEMO_ARGS) $(if $(TEXT),--text "$(TEXT)")
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
-	$(BIN)/python -m pytest -q --device sim --programs 60 --histories 30
+	$(BIN)/python -m pytest -q $(IN_PARALLEL)
+	$(BIN)/python -m pytest -q $(IN_PARALLEL) --device sim --programs 60 --histories 30
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .
@@ -54,8 +57,8 @@ test-megatron-newest:
 
 # Whatever pip gives today, in an environment of its own. It is a CUDA build of several GB.
 CORE_TESTS := $(addprefix tests/test_,$(addsuffix .py,autograd checkpoints comm_hooks communicators \
-	construction devices faults fuzz gathers gradients idle_ranks join one_queue optimizers overlap \
-	patterns processes sharding simulator streams wire))
+	assigned_gradients construction devices faults fuzz gathers gradients idle_ranks join one_queue optimizers overlap \
+	patterns pipelining processes settings sharding simulator streams wire))
 test-newest-torch:
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
 	$(VENV)-newest/bin/python -m pip install --quiet --upgrade torch --editable . pytest pytest-timeout hypothesis

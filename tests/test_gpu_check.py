@@ -69,7 +69,8 @@ def test_a_hang_costs_one_test_and_a_cut_loses_no_count(tmp_path):
     # In place of the suite's, so that no worker imports torch.
     (tmp_path / "conftest.py").write_text(
         "def pytest_addoption(parser):\n"
-        "    for name in ('--device', '--backend', '--programs'): parser.addoption(name)\n"
+        "    for name in ('--device', '--backend', '--programs', '--histories'):\n"
+        "        parser.addoption(name)\n"
         "def pytest_configure(config):\n"
         "    assert config.getoption('--backend') == 'gloo'\n"
     )

@@ -49,6 +49,8 @@ def test_one_norm_and_one_skip_for_the_whole_model(rank, kind, shard, axis):
     with pytest.warns(RuntimeWarning, match="skipped"):
         optimizer.step()
         assert optimizer.skipped_steps == 1
+        # On a GPU, AdamW's warning would come with the next step.
+        optimizer._skips.report()
     assert torch.equal(module["replicated"], before)
 
 

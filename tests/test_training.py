@@ -44,7 +44,7 @@ class SameGradients(Lockstep):
         return grads
 
 
-@on_ranks(1, 2, 3, 4)
+@on_ranks(2, *(pytest.param(world, marks=pytest.mark.not_sim) for world in (1, 3, 4)))
 def test_masters_differ_by_rounding_alone(rank, dtype):
     wrapping = {"bucket_cap_mb": 0.02}
     pair = SameGradients(rank, GPT().to(dtype), fused, wrapping=wrapping, **options_for(dtype))
@@ -75,6 +75,7 @@ def losses_with_torch(rank, module, nudge=0):
     return torch.stack(losses).detach()
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
 def test_a_run_of_its_own_strays_no_further_than_torch_does_from_itself(rank, dtype):
     module = GPT().to(rank.device, dtype)

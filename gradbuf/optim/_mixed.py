@@ -262,6 +262,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 closure()
         verdict = self._step(tokens)
         if not verdict.proceed:
+            self._skips.report(wait=True)
             return False, None, None
         return True, float(verdict.norm), round(float(verdict.zeros))
 

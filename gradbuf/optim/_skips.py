@@ -42,11 +42,13 @@ class Skips:
         copy = self._counts.to("cpu", non_blocking=True, copy=True)
         self._unread.append((copy, _devices.event_now(device)))
 
-    def report(self) -> None:
+    def report(self, wait: bool = False) -> None:
+        if wait and self._unread and (event := self._unread[-1][1]) is not None:
+            event.synchronize()
         while self._unread and (self._unread[0][1] is None or self._unread[0][1].query()):
             _, run, refused = self._unread.popleft()[0].tolist()
             if refused:
-                raise Refusal(refused).error("an earlier step")
+                raise Refusal(refused).error("this or an earlier step")
             if run == 0:
                 self._next_warning = self._first_warning
             elif run >= self._next_warning:

@@ -17,9 +17,12 @@ ADDED_GROUP = {"lr": 0.125}
 
 
 def torch_optimizer(kind):
+    # The default is foreach on a device alone, and that rounds 16-bit weights at other points.
     if kind.endswith("adamw"):
-        return functools.partial(torch.optim.AdamW, **ADAMW)
-    return functools.partial(torch.optim.SGD, lr=0.03125, momentum=0.5 * (kind in OURS))
+        return functools.partial(torch.optim.AdamW, **ADAMW, foreach=False)
+    return functools.partial(
+        torch.optim.SGD, lr=0.03125, momentum=0.5 * (kind in OURS), foreach=False
+    )
 
 
 def _generator(*identity):
