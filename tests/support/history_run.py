@@ -127,10 +127,12 @@ class _Run:
                 )
 
     def _wrap(self, wrapping):
+        # The simulator's wait() blocks, so two groups' 16-bit sums would wait for each other.
+        blocks = self._history.has_experts and self._rank.device.type == "sim"
         self.model = gradbuf.DistributedDataParallel(
             self.module,
             bucket_cap_mb=wrapping.bucket_mb,
-            wire_dtype=wrapping.wire,
+            wire_dtype=torch.float32 if blocks else wrapping.wire,
             parallel_groups=self.groups,
             direct_grad_params=self._history.direct,
             expert_params=["expert"] if self._history.has_experts else [],
