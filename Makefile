@@ -46,19 +46,20 @@ sanitize: $(READY)
 # Also changes torch under an installed gradbuf, which downloads that version.
 OTHER_TORCH ?= 2.11.0
 test-install: $(READY)
-	$(BIN)/python -m pytest -q tests/test_install.py --other-torch $(OTHER_TORCH)
+	$(BIN)/python -m pytest -q tests/project/test_install.py --other-torch $(OTHER_TORCH)
 
 # The newest Megatron Core needs Python 3.12, and so an environment of its own.
 NEWEST_PYTHON ?= python3.12
 test-megatron-newest:
 	$(NEWEST_PYTHON) scripts/setup_env.py $(VENV)-megatron dev,megatron
 	$(VENV)-megatron/bin/python -m pip install --quiet --upgrade megatron-core
-	$(VENV)-megatron/bin/python -m pytest -q tests/test_megatron.py
+	$(VENV)-megatron/bin/python -m pytest -q tests/integrations/test_megatron.py
 
 # Whatever pip gives today, in an environment of its own. It is a CUDA build of several GB.
-CORE_TESTS := $(addprefix tests/test_,$(addsuffix .py,autograd checkpoints comm_hooks communicators \
-	assigned_gradients construction devices faults fuzz gathers gradients idle_ranks join one_queue optimizers overlap \
-	patterns pipelining processes settings sharding simulator streams wire))
+CORE_TESTS := tests/test_fuzz.py tests/project/test_simulator.py \
+	$(addprefix tests/,comm buffers engine checkpointing) \
+	$(patsubst %,tests/ddp/test_%.py,construction join pipelining torch_surface) \
+	$(patsubst %,tests/optim/test_%.py,optimizers settings)
 test-newest-torch:
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
 	$(VENV)-newest/bin/python -m pip install --quiet --upgrade torch --editable . pytest pytest-timeout hypothesis

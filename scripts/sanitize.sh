@@ -6,7 +6,7 @@ logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 
 export GRADBUF_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-# Leaks are the job of tests/test_memory.py: Python and torch leave too many of their own.
+# Leaks are the job of tests/buffers/test_memory.py: Python and torch leave too many of their own.
 export ASAN_OPTIONS="detect_leaks=0:log_path=$logs/asan"
 export UBSAN_OPTIONS="print_stacktrace=1:log_path=$logs/ubsan"
 # Python is not instrumented, so the runtime is preloaded. It must see the C++ library at start-up.

@@ -8,8 +8,8 @@ from gradbuf import _build
 # The markers of the tests that each device leaves out.
 _LEFT_OUT = {
     "cpu": {"accelerator", "sim", "cuda"},
-    "sim": {"host", "cuda", "not_sim"},
-    "cuda": {"host", "sim"},
+    "sim": {"cpu_only", "cuda", "not_sim"},
+    "cuda": {"cpu_only", "sim"},
 }
 
 

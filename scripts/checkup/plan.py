@@ -82,7 +82,13 @@ class Plan:
             *(f"--journal={self.logs}", "-pno:cacheprovider"),
             *(f"--numprocesses={options.workers}", "--maxschedchunk=1", "--max-worker-restart=999"),
             *(f"--timeout={options.test_limit}", "--timeout-method=signal"),
-            *(f"--device={options.device}", "--programs=60", "--histories=30", "-m", "not host"),
+            *(
+                f"--device={options.device}",
+                "--programs=60",
+                "--histories=30",
+                "-m",
+                "not cpu_only",
+            ),
             *["--backend=gloo"] * (self.falls_back and options.device != "sim"),
             *shlex.split(options.tests),
         ]

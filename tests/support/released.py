@@ -1,4 +1,4 @@
-"""Writes what a release stores, for tests/test_promises.py. Run it with that release on the path:
+"""Writes what a release stores, for test_promises.py. Run it with that release on the path:
 
 torchrun --standalone --nproc-per-node 2 tests/support/released.py tests/checkpoints/<release>
 
