@@ -16,6 +16,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,9 +44,9 @@ def build_key() -> str:
     digest = hashlib.sha256()
     facts = [torch.version.git_version, platform.machine(), *platform.libc_ver(), *_compile_flags()]
     digest.update(repr(facts).encode())
-    for source in sorted(_SOURCES.iterdir()):
+    for source in sorted(_SOURCES.rglob("*")):
         if source.suffix in (".cpp", ".h"):
-            digest.update(source.name.encode() + source.read_bytes())
+            digest.update(bytes(source.relative_to(_SOURCES)) + source.read_bytes())
     python = sysconfig.get_config_var("SOABI")
     return f"torch-{torch.__version__}-{python}-{digest.hexdigest()[:16]}"
 
@@ -55,9 +56,18 @@ def _cache_folder() -> Path:
     return (Path(root) if root else Path.home() / ".cache") / "gradbuf"
 
 
+def _compiler() -> str:
+    return os.environ.get("CXX", "c++")
+
+
+def cached_build() -> Path:
+    """Its name has the compiler too. That of a prebuilt one cannot, since it runs without any."""
+    return _cache_folder() / f"{build_key()}-{zlib.crc32(os.fsencode(_compiler())):08x}"
+
+
 @contextlib.contextmanager
 def _tools_on_path() -> Iterator[None]:
-    compiler = os.environ.get("CXX", "c++")
+    compiler = _compiler()
     if not compiler.strip() or shutil.which(shlex.split(compiler)[0]) is None:
         raise RuntimeError(
             f"gradbuf compiles a C++ extension at first use, but the compiler '{compiler}' was not "
@@ -169,6 +179,5 @@ def extension() -> Extension:
 @functools.cache
 def load() -> ModuleType:
     """Returns the extension, and compiles it if no build matches."""
-    ours, key = extension(), build_key()
-    prebuilt = _PACKAGE / PREBUILT_FOLDER / key
-    return ours.load(prebuilt if ours.file_in(prebuilt).exists() else _cache_folder() / key)
+    ours, prebuilt = extension(), _PACKAGE / PREBUILT_FOLDER / build_key()
+    return ours.load(prebuilt if ours.file_in(prebuilt).exists() else cached_build())

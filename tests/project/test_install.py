@@ -78,8 +78,8 @@ class Site:
 
     def reuse_build(self):
         """The same sources and torch share a build, wherever they are installed."""
-        key = _build.build_key()
-        shutil.copytree(_build._cache_folder() / key, self.cache / "gradbuf" / key)
+        build = _build.cached_build()
+        shutil.copytree(build, self.cache / "gradbuf" / build.name)
 
     def train(self):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -114,7 +114,7 @@ def test_the_wheel_has_sources_and_types_under_one_top_level_name(wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"gradbuf"}
     wanted = ["py.typed", "_C.pyi", "kernels/accumulate.py"]
-    wanted += [f"csrc/{source.name}" for source in (ROOT / "csrc").iterdir()]
+    wanted += [str(source.relative_to(ROOT)) for source in (ROOT / "csrc").rglob("*.*")]
     assert {f"gradbuf/{name}" for name in wanted} <= names
 
 
@@ -175,6 +175,24 @@ def test_another_torch_needs_another_build(monkeypatch):
     keys.add(_build.build_key())
     monkeypatch.setattr(torch.version, "git_version", "another commit")
     assert len(keys | {_build.build_key()}) == 3
+
+
+def test_a_source_in_any_folder_is_part_of_the_key(monkeypatch, tmp_path):
+    monkeypatch.setattr(_build, "_SOURCES", tmp_path)
+    source = tmp_path / "one" / "two" / "three.h"
+    moved = tmp_path / "one" / source.name
+    source.parent.mkdir(parents=True)
+    keys = {_build.build_key()}
+    for change in (source.touch, lambda: source.write_text(";"), lambda: source.rename(moved)):
+        change()
+        keys.add(_build.build_key())
+    assert len(keys) == 4
+
+
+def test_another_compiler_needs_another_build(monkeypatch):
+    before = _build.cached_build()
+    monkeypatch.setenv("CXX", "another++")
+    assert _build.cached_build() != before
 
 
 def test_a_missing_compiler_is_named_and_the_model_left_alone(tmp_path):
