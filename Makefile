@@ -34,7 +34,7 @@ lint: $(READY)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
-	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests/simulator/csrc -name "*.cpp" -o -name "*.h")
+	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name "*.cpp" -o -name "*.h")
 
 fuzz: $(READY)
 	$(BIN)/python -m pytest -q -s --timeout 0 tests/test_fuzz.py --programs $(PROGRAMS) \

@@ -26,7 +26,7 @@ import torch
 
 _PACKAGE = Path(__file__).resolve().parent
 _SOURCES = _PACKAGE / "csrc"
-_UNITS = ("unity.cpp", "python.cpp", "cpu_kernel.cpp", "cpu_step.cpp")
+_UNITS = ("unity.cpp", "python/bindings.cpp", "kernels/cpu_kernel.cpp", "kernels/cpu_step.cpp")
 PREBUILT_FOLDER = "_prebuilt"
 
 
@@ -123,7 +123,7 @@ class Extension:
                 list(map(str, self.sources)),
                 extra_cflags=self.flags,
                 extra_ldflags=_extra_flags(),
-                extra_include_paths=_pybind11_headers(),
+                extra_include_paths=[str(_SOURCES), *_pybind11_headers()],
                 build_directory=scratch,
                 with_cuda=False,
             )

@@ -1,6 +1,6 @@
 """One Triton launch that overwrites, adds to, rescales, zero-fills or casts many tensors.
 
-csrc/kernel.cpp builds the table, one row of int64 per tensor:
+csrc/kernels/kernel.cpp builds the table, one row of int64 per tensor:
 
     first block | dst address | src address, or 0 | numel | op | divisor
 """

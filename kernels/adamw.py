@@ -1,6 +1,6 @@
 """One Triton launch that unscales, clips, makes AdamW's update and writes the weights.
 
-csrc/step_kernel.cpp builds the table, one row of int64 per tensor:
+csrc/kernels/step_kernel.cpp builds the table, one row of int64 per tensor:
 
     first block | numel | addresses of the gradient, weight, master, exp_avg and exp_avg_sq
 """

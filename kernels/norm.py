@@ -1,6 +1,6 @@
 """One Triton launch that reads many fp32 gradients, for their norm and their number of zeros.
 
-csrc/step_kernel.cpp builds the table, one row of int64 per tensor:
+csrc/kernels/step_kernel.cpp builds the table, one row of int64 per tensor:
 
     first block | numel | address
 """

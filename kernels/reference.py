@@ -8,7 +8,7 @@ import torch
 
 
 class Op(enum.IntEnum):
-    """How a slot's old value enters the new one. csrc/cpu_kernel.h uses the same numbers."""
+    """How a slot's old value enters the new one. csrc/kernels/cpu_kernel.h has these numbers."""
 
     OVERWRITE = 0
     ADD = 1

@@ -1,0 +1,28 @@
+// One way of reducing a bucket, from its launch to its result. reductions.h has gradbuf's own, and
+// a comm hook is one more.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace gradbuf {
+
+// The constructor launches it, ordered after the current stream's work. The bucket then holds this
+// rank's gradients, divided already, so what is left to do is their sum.
+class BucketReduction {
+ public:
+  virtual ~BucketReduction() = default;
+  // Whether it has launched its last collective. Never blocks. Until then the communicator
+  // launches no other, or their order would differ by rank.
+  virtual bool launched_all() {
+    return true;
+  }
+  // Finishes early if that frees temporary memory. Returns false if it would have had to wait.
+  virtual bool free_scratch(bool /*may_wait*/) {
+    return true;
+  }
+  // Returns the result, usually the bucket itself. On a GPU, makes the current stream wait and not
+  // the host. It may be called more than once.
+  virtual at::Tensor wait() = 0;
+};
+
+} // namespace gradbuf

@@ -1,0 +1,123 @@
+#include "comm/reductions.h"
+
+#include <ATen/ATen.h>
+
+#include "torch_internals/streams.h"
+
+namespace gradbuf {
+namespace {
+
+// An all-reduce or a reduce-scatter, in place.
+class PlainReduction final : public BucketReduction {
+ public:
+  PlainReduction(at::Tensor bucket, bool sharded, Communicator& comm)
+      : bucket_(std::move(bucket)),
+        comm_(comm),
+        handle_(sharded ? comm.sum_shards(bucket_) : comm.sum(bucket_)) {}
+
+  bool free_scratch(bool may_wait) override {
+    // An error is left for wait(), whose caller marks the group as broken.
+    if (handle_.versions && (may_wait || comm_.succeeded(handle_))) {
+      wait();
+    }
+    return !handle_.versions;
+  }
+
+  at::Tensor wait() override {
+    comm_.wait(handle_);
+    handle_ = Handle();
+    return bucket_;
+  }
+
+ private:
+  at::Tensor bucket_;
+  Communicator& comm_;
+  Handle handle_;
+};
+
+// Sums in fp32, though the bucket travels in 16 bits. Each rank receives everyone's version of its
+// shard and adds them up. Unless sharded, the sums are then gathered, rounded again.
+class CompressedReduction final : public BucketReduction {
+ public:
+  CompressedReduction(at::Tensor bucket, at::ScalarType wire, bool sharded, Communicator& comm)
+      : bucket_(std::move(bucket)),
+        sharded_(sharded),
+        comm_(comm),
+        stream_(comm.side_stream(bucket_.device())) {
+    if (stream_) {
+      // For the writes that filled the bucket.
+      make_wait(*stream_, current_stream(bucket_.device()));
+    }
+    const c10::OptionalStreamGuard guard(stream_);
+    {
+      const c10::InferenceMode writable_later(false);
+      compressed_ = bucket_.to(wire);
+    }
+    handle_ = comm_.swap_shards(compressed_);
+    while (comm_.waits_on_stream() && phase_ != Phase::kOver) {
+      advance();
+    }
+  }
+
+  bool launched_all() override {
+    if (phase_ == Phase::kSwapping && comm_.done(handle_)) {
+      advance();
+    }
+    return phase_ != Phase::kSwapping;
+  }
+
+  at::Tensor wait() override {
+    while (phase_ != Phase::kOver) {
+      advance();
+    }
+    if (stream_) {
+      // Keeps the reader from seeing the bucket before its sum.
+      make_wait(current_stream(bucket_.device()), *stream_);
+    }
+    return bucket_;
+  }
+
+ private:
+  enum class Phase { kSwapping, kGathering, kOver };
+
+  void advance() {
+    const c10::OptionalStreamGuard guard(stream_);
+    const at::Tensor received = comm_.wait(handle_);
+    handle_ = Handle();
+    if (phase_ == Phase::kSwapping) {
+      at::Tensor shard = comm_.shard_of(bucket_);
+      at::sum_out(shard, received.view({comm_.world(), -1}), 0, /*keepdim=*/false, at::kFloat);
+      if (!sharded_) {
+        comm_.shard_of(compressed_).copy_(shard);
+        handle_ = comm_.gather_shards(compressed_);
+        phase_ = Phase::kGathering;
+        return;
+      }
+    } else {
+      // This rank's own shard too, so that all ranks hold the same values.
+      bucket_.copy_(received);
+    }
+    compressed_.reset();
+    phase_ = Phase::kOver;
+  }
+
+  at::Tensor bucket_, compressed_;
+  bool sharded_;
+  Communicator& comm_;
+  // All device work is on this stream, which therefore owns the 16-bit copies too.
+  std::optional<c10::Stream> stream_;
+  Phase phase_ = Phase::kSwapping;
+  Handle handle_;
+};
+
+} // namespace
+
+std::shared_ptr<BucketReduction> launch_reduction(
+    const at::Tensor& bucket, at::ScalarType wire, bool sharded, Communicator& comm) {
+  if (wire != at::kFloat && comm.connected() && bucket.numel() > 0) {
+    return std::make_shared<CompressedReduction>(bucket, wire, sharded, comm);
+  }
+  return std::make_shared<PlainReduction>(bucket, sharded, comm);
+}
+
+} // namespace gradbuf

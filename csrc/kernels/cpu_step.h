@@ -1,0 +1,41 @@
+// The optimizer's kernels on raw memory. kernels/step_reference.py defines their results.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu_kernel.h"
+
+namespace gradbuf {
+
+// Norms are summed by blocks of this size, so they do not depend on the number of threads.
+constexpr int64_t kStepBlock = 4096;
+
+struct BlockNorm {
+  float squares, zeros;
+};
+
+// Of `grad * factor`. Both instruction sets add in the same order.
+BlockNorm block_norm(Isa isa, const float* grad, int64_t numel, float factor);
+
+// In the order of gradbuf.kernels.step_reference.Coefficients.
+struct AdamCoefficients {
+  float grad_factor, decay, one_minus_beta1, beta2, one_minus_beta2, step_size, root_factor, eps;
+};
+
+// An fp32 weight is its own master, and `master` is not used.
+struct AdamRow {
+  const float* grad;
+  void* weight;
+  float *master, *exp_avg, *exp_avg_sq;
+};
+
+// Updates the row's elements [begin, end).
+void adamw(
+    Isa isa,
+    Source dtype,
+    const AdamRow& row,
+    const AdamCoefficients& coefficients,
+    int64_t begin,
+    int64_t end);
+
+} // namespace gradbuf

@@ -1,0 +1,24 @@
+// What Python may set on a reducer at any time, without the lock.
+#pragma once
+
+#include <atomic>
+
+namespace gradbuf {
+
+enum class Joining { kNo, kDivideByWorld, kDivideByActive };
+
+struct Options {
+  std::atomic<bool> require_sync{true};
+  // Overrules the forward. It lasts until the next backward, forward or finish.
+  std::atomic<bool> sync_next_backward{false};
+  std::atomic<bool> has_comm_hook{false};
+  std::atomic<bool> has_buffers{false};
+  std::atomic<bool> sharded{false};
+  std::atomic<Joining> joining{Joining::kNo};
+  // Of what a stepping optimizer must have in common with those of the other ranks, or 0. Each
+  // sync's opening message says whether the ranks that gave one differ.
+  std::atomic<int32_t> step_checksum{0};
+  std::atomic<bool> step_checksums_differ{false};
+};
+
+} // namespace gradbuf

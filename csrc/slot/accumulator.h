@@ -1,0 +1,69 @@
+// One parameter's part of the fp32 buffer, and the sum in it. It knows nothing of `.grad`.
+#pragma once
+
+#include <ATen/TensorGeometry.h>
+
+#include "kernels/write_queue.h"
+
+namespace gradbuf {
+
+// A sync sums over `ranks` and divides by `divisor`. The two differ for experts, and for plain
+// sums.
+struct Averaging {
+  int64_t ranks = 1, divisor = 1;
+};
+
+// The elements [begin, end), in memory order, that a reduce-scatter leaves valid on this rank.
+struct Shard {
+  int64_t begin = 0, end = 0;
+};
+
+class Accumulator {
+ public:
+  enum class State {
+    kStale,   // leftovers that stand for zero; never read, since NaN survives a product
+    kZero,    // really zero
+    kSum,     // this rank's sum
+    kDivided, // that sum over the divisor, ready to be reduced
+  };
+
+  // Whoever writes to values() in another way says here what they now hold.
+  State state = State::kZero;
+
+  bool allocated() const {
+    return values_.defined();
+  }
+  const at::Tensor& values() const {
+    return values_;
+  }
+  // Whether the tensor is another view of values().
+  bool backs(const at::Tensor& tensor) const;
+  // What it held in earlier memory moves with it.
+  void allocate(const at::Tensor& bucket, int64_t offset, const at::Tensor& param);
+  void deallocate();
+
+  void add(const at::Tensor& grad, int64_t divisor, WriteQueue& queue);
+  // Makes it kDivided.
+  void prepare(int64_t divisor, WriteQueue& queue);
+  void zero_if_stale(WriteQueue& queue);
+  // Leaves the state alone.
+  void write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue);
+  // Turns the result of a sync into local sums that another sync would turn into it again.
+  // `shard`: the only part that is valid, if any.
+  void undo_sync(Averaging averaging, const Shard* shard, WriteQueue& queue);
+
+  // For gradients that arrive after the bucket was launched.
+  void hold_late(const at::Tensor& grad, WriteQueue& queue);
+  at::Tensor take_late() {
+    return std::exchange(late_, at::Tensor());
+  }
+
+ private:
+  at::Tensor values_, late_;
+  // That of `values_` before deallocate(). It is kept, so that the next pass still notices if the
+  // parameter's has changed meanwhile.
+  std::optional<at::TensorGeometry> geometry_;
+  WriteQueue::Ticket ticket_ = 0;
+};
+
+} // namespace gradbuf

@@ -1,0 +1,300 @@
+#include "sync/sync.h"
+
+#include <ATen/record_function.h>
+
+#include <map>
+
+#include "containers.h"
+
+namespace gradbuf {
+namespace {
+
+void check_not_deleted(bool wanted, int32_t life) {
+  TORCH_CHECK(
+      !wanted || static_cast<Reducer::Life>(life) != Reducer::Life::kClosed,
+      "gradbuf: a wrapper was deleted on one rank while another still trains it. Keep it on all.");
+}
+
+} // namespace
+
+Sync::Sync(
+    SyncReason reason,
+    Roster& roster,
+    Communicator& comm,
+    at::Device device,
+    Timetable::History* history,
+    std::function<void()> at_custom_function)
+    : reason_(reason),
+      roster_(roster),
+      comm_(comm),
+      device_(device),
+      collectives_at_start_(comm.collectives()) {
+  comm_.next_sync();
+  std::vector<Opening::Wrapper> wrappers;
+  std::vector<Member*> wanted;
+  for (const auto& member : roster_.members) {
+    const bool joining = member->options.joining != Joining::kNo;
+    if (joining && reason_ != SyncReason::kJoined && member->live()) {
+      member->buffer.engine.notify_join();
+    }
+    const bool syncs = member->syncing();
+    wrappers.push_back(
+        {syncs, static_cast<int32_t>(member->life.load()), member->options.step_checksum});
+    if (syncs) {
+      wanted.push_back(member.get());
+    }
+  }
+  if (history) {
+    auto timetable = std::make_unique<Timetable>(roster_, *history);
+    if (reason_ == SyncReason::kBackward) {
+      timetable->follow_running_graph(std::move(at_custom_function));
+    }
+    policy_ = std::move(timetable);
+  } else {
+    policy_ = std::make_unique<LaunchWhenReady>(plan_);
+  }
+  opening_.emplace(reason_, wrappers, policy_->proposal());
+  opening_in_flight_ = comm_.maximum(opening_->message());
+  // The other ranks can then add nothing.
+  if (wanted.size() == wrappers.size()) {
+    schedule(wanted, reason_ == SyncReason::kBackward);
+  }
+}
+
+void Sync::read_opening(bool in_backward) {
+  opening_->receive(comm_.wait(*opening_in_flight_));
+  std::vector<Member*> unscheduled;
+  for (size_t i = 0; i < roster_.members.size(); ++i) {
+    const Opening::Wrapper wrapper = opening_->wrapper(i);
+    check_not_deleted(wrapper.wanted, wrapper.life);
+    roster_.members[i]->options.step_checksums_differ = wrapper.checksums_differ();
+    if (wrapper.wanted && !contains(scheduled_, roster_.members[i].get())) {
+      unscheduled.push_back(roster_.members[i].get());
+    }
+  }
+  schedule(unscheduled, in_backward);
+  policy_->agree(opening_->proposal());
+  opening_in_flight_.reset();
+}
+
+void Sync::schedule(const std::vector<Member*>& members, bool in_backward) {
+  for (Member* member : members) {
+    member->open_for_sync(in_backward);
+  }
+  scheduled_.insert(scheduled_.end(), members.begin(), members.end());
+  for (const BucketRef& ref : roster_.order) {
+    if (contains(members, ref.member)) {
+      ref.bucket().position = plan_.size();
+      plan_.push_back(ref);
+    }
+  }
+}
+
+// A reduction may hold a bucket's worth of memory until it is waited for, so not all may be left to
+// the end.
+void Sync::free_scratch(bool may_wait) {
+  for (; freed_ < next_; ++freed_) {
+    const auto& reduction = plan_[freed_].bucket().reduction;
+    if (reduction && !reduction->free_scratch(may_wait)) {
+      return;
+    }
+  }
+}
+
+void Sync::launch_next(Bucket::State when) {
+  free_scratch(/*may_wait=*/false);
+  plan_[next_].member->launch(plan_[next_].index, when, comm_);
+  ++next_;
+}
+
+void Sync::advance(GraphPoint point, Bucket* touched) {
+  if (opening_in_flight_ && scheduled_.empty() && comm_.succeeded(*opening_in_flight_)) {
+    read_opening(/*in_backward=*/true);
+  }
+  policy_->passed(point, touched);
+  const bool urgent = policy_->cannot_put_off();
+  if (opening_in_flight_ && urgent) {
+    read_opening(/*in_backward=*/true);
+  }
+  free_scratch(/*may_wait=*/false);
+  // Ranks fill buckets in different orders, but collectives are matched by position.
+  while (next_ < plan_.size() && policy_->may_launch(plan_[next_].bucket()) &&
+         (urgent || !comm_.busy())) {
+    launch_next(Bucket::State::kLaunchedEarly);
+  }
+}
+
+void Sync::start_closing() {
+  exposed_ = std::make_shared<Stopwatch>(device_);
+  if (reason_ == SyncReason::kBackward) {
+    policy_->backward_ended();
+  }
+  launch_what_is_ready();
+}
+
+bool Sync::launch_what_is_ready() {
+  // By Note [One launch order], what is launched when must not depend on what has arrived.
+  // Otherwise waiting here could be for a rank that first closes the sync of another group.
+  const bool in_order = comm_.needs_one_order();
+  if (opening_in_flight_ && (in_order || comm_.done(*opening_in_flight_))) {
+    read_opening(/*in_backward=*/false);
+  }
+  while (next_ < plan_.size() && (in_order || !comm_.busy())) {
+    launch_next(Bucket::State::kLaunchedAtEnd);
+  }
+  // Two hierarchical maxima at once could overtake each other.
+  if (!(opening_in_flight_ && comm_.hierarchical()) && !scheduled_.empty() && !closing_) {
+    std::vector<Agreement::Shape> shapes;
+    for (const auto& member : roster_.members) {
+      shapes.push_back({member->buffer.buckets.size(), member->buffer.params.size()});
+    }
+    agreement_.emplace(comm_.world(), std::move(shapes));
+    agreement_->set_reason(comm_.rank(), reason_);
+    for (size_t i = 0; i < roster_.members.size(); ++i) {
+      roster_.members[i]->describe(agreement_->section(i), comm_.rank(), reason_);
+    }
+    closing_ = comm_.maximum(agreement_->message());
+  }
+  return opening_in_flight_ || next_ < plan_.size() || comm_.busy();
+}
+
+// Buckets that had a gradient trade places among themselves, and the others stay where they are.
+void Sync::learn_order() {
+  std::map<const Member*, const int32_t*> filled;
+  for (size_t i = 0; i < roster_.members.size(); ++i) {
+    filled[roster_.members[i].get()] = agreement_->section(i).filled;
+  }
+  const auto time = [&](const BucketRef& ref) { return filled[ref.member][ref.index]; };
+  std::vector<BucketRef*> places;
+  std::vector<BucketRef> moving;
+  for (BucketRef& ref : roster_.order) {
+    // Comm hooks expect buckets by index, with is_last() at the end.
+    if (time(ref) > 0 && !ref.member->options.has_comm_hook) {
+      places.push_back(&ref);
+      moving.push_back(ref);
+    }
+  }
+  std::stable_sort(moving.begin(), moving.end(), [&](const BucketRef& a, const BucketRef& b) {
+    return time(a) < time(b);
+  });
+  for (size_t i = 0; i < places.size(); ++i) {
+    *places[i] = moving[i];
+  }
+}
+
+void Sync::schedule_new_buckets(Member& member, const Section& section) {
+  const size_t known = member.buffer.buckets.size();
+  member.allocate_unfrozen(section.use);
+  for (size_t i = known; i < member.buffer.buckets.size(); ++i) {
+    member.buffer.buckets[i].position = plan_.size();
+    plan_.push_back({&member, i});
+    roster_.order.push_back({&member, i});
+  }
+}
+
+void Sync::end_passes() {
+  for (const auto& member : roster_.members) {
+    if (member->syncing()) {
+      member->zero();
+      member->clock.restart();
+    } else if (member->in_pass(Pass::Kind::kLocal)) {
+      member->close_locally();
+    }
+  }
+}
+
+void Sync::drop_retired(const std::function<bool(size_t)>& retired) {
+  for (size_t i = roster_.members.size(); i-- > 0;) {
+    if (retired(i)) {
+      Member* const member = roster_.members[i].get();
+      erase_where(roster_.order, [member](const BucketRef& ref) { return ref.member == member; });
+      member->close();
+      roster_.members.erase(roster_.members.begin() + static_cast<std::ptrdiff_t>(i));
+    }
+  }
+}
+
+Sync::Outcome Sync::close(const Communicator::Meanwhile& serve_others) {
+  RECORD_USER_SCOPE("gradbuf::finish sync");
+  const auto serve_all = [&] {
+    const bool more = launch_what_is_ready();
+    return serve_others() || more;
+  };
+  if (opening_in_flight_) {
+    // A copy, since serve_all() may read the message and drop the original.
+    comm_.wait(Handle(*opening_in_flight_), serve_all);
+  }
+  if (opening_in_flight_) {
+    read_opening(/*in_backward=*/false);
+  }
+  serve_all();
+  if (!closing_) {
+    drop_retired([this](size_t i) { return opening_->wrapper(i).life != 0; });
+    return {/*peers_in_backward=*/false, opening_->any_joined()};
+  }
+  agreement_->receive(comm_.wait(*closing_, serve_all));
+  Outcome outcome = finalize();
+  end_passes();
+  drop_retired([this](size_t i) { return agreement_->section(i).life != 0; });
+  return outcome;
+}
+
+Sync::Outcome Sync::finalize() {
+  const auto joined = static_cast<int>(agreement_->ranks(SyncReason::kJoined).size());
+  Outcome outcome{
+      !agreement_->ranks(SyncReason::kBackward).empty(), joined > 0,
+      agreement_->ranks(SyncReason::kAbort)};
+
+  std::vector<std::pair<Member*, Section>> wanted;
+  std::vector<Member*> unscheduled;
+  for (size_t i = 0; i < roster_.members.size(); ++i) {
+    Member* const member = roster_.members[i].get();
+    const Section section = agreement_->section(i);
+    check_not_deleted(section.wanted, section.life);
+    if (section.wanted) {
+      wanted.emplace_back(member, section);
+      outcome.took_part.push_back(roster_.members[i]);
+      if (!contains(scheduled_, member)) {
+        unscheduled.push_back(member);
+      }
+      if (outcome.fault.empty()) {
+        outcome.fault = member->disagreement(section, agreement_->active_ranks());
+      }
+    }
+  }
+  const bool keep = !outcome.dropped();
+
+  schedule(unscheduled, /*in_backward=*/false);
+  if (keep) {
+    learn_order();
+    for (const auto& [member, section] : wanted) {
+      if (section.life == 0) {
+        schedule_new_buckets(*member, section);
+      }
+    }
+  }
+  while (next_ < plan_.size()) {
+    launch_next(Bucket::State::kLaunchedAtEnd);
+  }
+  free_scratch(/*may_wait=*/true);
+  for (const auto& [member, section] : wanted) {
+    member->receive(comm_, keep ? section.use : nullptr);
+  }
+  exposed_->stop();
+
+  if (keep) {
+    SyncRecord record;
+    record.collectives = comm_.collectives() - collectives_at_start_;
+    record.exposed = exposed_;
+    for (const auto& [member, section] : wanted) {
+      if (member->options.has_buffers && section.life == 0) {
+        member->buffer.engine.broadcast_buffers(agreement_->active_ranks().at(0));
+      }
+      member->close_synced(section.use, joined);
+      member->keep_record(section.use, record);
+    }
+  }
+  return outcome;
+}
+
+} // namespace gradbuf

@@ -1,0 +1,55 @@
+// Makes the fp32 `.grad`s that point into a slot.
+#pragma once
+
+#include <ATen/ATen.h>
+
+namespace gradbuf {
+
+// In plain autograd, `saved = p.grad.view(-1); p.grad = None` keeps `saved` intact. So an fp32
+// `.grad` has a storage of its own that points into the buffer, and whoever still uses that storage
+// when the slot is needed again is moved to a copy. A storage that nobody uses is used again.
+class GradAlias {
+ public:
+  at::Tensor make(const at::Tensor& view) {
+    if (!storage_ || !storage_.unique() || !covers(*storage_.unsafeGetStorageImpl(), view)) {
+      auto* const buffer = new c10::Storage(view.numel() > 0 ? view.storage() : c10::Storage());
+      const auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
+      storage_ = c10::Storage(
+          c10::Storage::use_byte_size_t(), view.nbytes(),
+          c10::DataPtr(view.mutable_data_ptr(), buffer, release, view.device()));
+      keys_ = c10::DispatchKeySet(view.options().computeDispatchKey());
+    }
+    at::Tensor tensor =
+        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage_), keys_, view.dtype());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
+    return tensor;
+  }
+
+  bool backs(const at::Tensor& tensor) const {
+    return storage_ && tensor.storage().is_alias_of(storage_);
+  }
+
+  void detach_users(const at::Tensor& view) {
+    if (!storage_ || storage_.unique()) {
+      return;
+    }
+    // The other user may be a Python object that only our reference keeps alive.
+    const auto weak = storage_.getWeakStorageImpl();
+    storage_ = c10::Storage();
+    if (const auto kept = weak.lock(); kept && kept->data() == view.const_data_ptr()) {
+      const at::Tensor copy = view.clone();
+      kept->set_data_ptr_noswap(std::move(copy.storage().mutable_data_ptr()));
+    }
+  }
+
+ private:
+  static bool covers(const c10::StorageImpl& storage, const at::Tensor& view) {
+    return storage.data() == view.const_data_ptr() && storage.nbytes() == view.nbytes();
+  }
+
+  // It keeps the buffer alive.
+  c10::Storage storage_;
+  c10::DispatchKeySet keys_;
+};
+
+} // namespace gradbuf
