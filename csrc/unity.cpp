@@ -7,8 +7,6 @@
 #include "kernels/step_kernel.cpp"
 #include "kernels/write_queue.cpp"
 #include "reducer/buffer.cpp"
-#include "reducer/carried_mean.cpp"
-#include "reducer/late.cpp"
 #include "reducer/pass.cpp"
 #include "reducer/reducer.cpp"
 #include "slot/accumulator.cpp"

@@ -20,6 +20,21 @@ using Element = std::conditional_t<
     c10::BFloat16,
     std::conditional_t<source == Source::kHalf, c10::Half, float>>;
 
+// Calls `run(constant)`, where `constant()` is `source` as a template argument.
+template <typename Run>
+void with_source(Source source, Run run) {
+  switch (source) {
+    case Source::kNone:
+      return run(std::integral_constant<Source, Source::kNone>());
+    case Source::kFloat:
+      return run(std::integral_constant<Source, Source::kFloat>());
+    case Source::kBFloat16:
+      return run(std::integral_constant<Source, Source::kBFloat16>());
+    case Source::kHalf:
+      return run(std::integral_constant<Source, Source::kHalf>());
+  }
+}
+
 template <Source source>
 float load(const void* src, int64_t i) {
   return source == Source::kNone ? 0.0f : float{static_cast<const Element<source>*>(src)[i]};

@@ -70,10 +70,8 @@ GRADBUF_AVX2 void run_avx2(const Row& row, int64_t begin, int64_t end) {
     if (!streaming) {
       prefetch(dst + i);
     }
-    if constexpr (source == Source::kFloat) {
-      prefetch(static_cast<const float*>(src) + i);
-    } else if constexpr (source != Source::kNone) {
-      prefetch(static_cast<const uint16_t*>(src) + i);
+    if constexpr (source != Source::kNone) {
+      prefetch(static_cast<const Element<source>*>(src) + i);
     }
     if constexpr (op == Op::kCast) {
       store8<source>(src, i, cast8_of<source>(_mm256_load_ps(dst + i)));
@@ -155,16 +153,7 @@ Isa best_isa() {
 }
 
 void run_row(Isa isa, const Row& row, int64_t begin, int64_t end) {
-  switch (row.source) {
-    case Source::kNone:
-      return run_from<Source::kNone>(isa, row, begin, end);
-    case Source::kFloat:
-      return run_from<Source::kFloat>(isa, row, begin, end);
-    case Source::kBFloat16:
-      return run_from<Source::kBFloat16>(isa, row, begin, end);
-    case Source::kHalf:
-      return run_from<Source::kHalf>(isa, row, begin, end);
-  }
+  with_source(row.source, [&](auto source) { run_from<source()>(isa, row, begin, end); });
 }
 
 } // namespace gradbuf

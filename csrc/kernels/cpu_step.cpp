@@ -117,21 +117,6 @@ GRADBUF_AVX2 void adamw_avx2(AdamRow row, AdamCoefficients c, int64_t begin, int
 
 #endif
 
-template <Source dtype>
-void adamw_on(
-    [[maybe_unused]] Isa isa,
-    const AdamRow& row,
-    const AdamCoefficients& c,
-    int64_t begin,
-    int64_t end) {
-#ifdef GRADBUF_AVX2
-  if (isa == Isa::kAvx2) {
-    return adamw_avx2<dtype>(row, c, begin, end);
-  }
-#endif
-  adamw_portable<dtype>(row, c, begin, end);
-}
-
 } // namespace
 
 BlockNorm block_norm([[maybe_unused]] Isa isa, const float* grad, int64_t numel, float factor) {
@@ -143,20 +128,15 @@ BlockNorm block_norm([[maybe_unused]] Isa isa, const float* grad, int64_t numel,
   return norm_portable(grad, numel, factor);
 }
 
-void adamw(
-    Isa isa,
-    Source dtype,
-    const AdamRow& row,
-    const AdamCoefficients& coefficients,
-    int64_t begin,
-    int64_t end) {
-  if (dtype == Source::kBFloat16) {
-    adamw_on<Source::kBFloat16>(isa, row, coefficients, begin, end);
-  } else if (dtype == Source::kHalf) {
-    adamw_on<Source::kHalf>(isa, row, coefficients, begin, end);
-  } else {
-    adamw_on<Source::kFloat>(isa, row, coefficients, begin, end);
-  }
+void adamw(Isa isa, Source dtype, AdamRow row, AdamCoefficients c, int64_t begin, int64_t end) {
+  with_source(dtype, [&](auto source) {
+#ifdef GRADBUF_AVX2
+    if (isa == Isa::kAvx2) {
+      return adamw_avx2<source()>(row, c, begin, end);
+    }
+#endif
+    adamw_portable<source()>(row, c, begin, end);
+  });
 }
 
 } // namespace gradbuf

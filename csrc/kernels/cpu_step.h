@@ -1,8 +1,6 @@
 // The optimizer's kernels on raw memory. kernels/step_reference.py defines their results.
 #pragma once
 
-#include <cstdint>
-
 #include "kernels/cpu_kernel.h"
 
 namespace gradbuf {
@@ -30,12 +28,6 @@ struct AdamRow {
 };
 
 // Updates the row's elements [begin, end).
-void adamw(
-    Isa isa,
-    Source dtype,
-    const AdamRow& row,
-    const AdamCoefficients& coefficients,
-    int64_t begin,
-    int64_t end);
+void adamw(Isa isa, Source dtype, AdamRow row, AdamCoefficients c, int64_t begin, int64_t end);
 
 } // namespace gradbuf

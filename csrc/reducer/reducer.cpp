@@ -1,12 +1,10 @@
 #include "reducer/reducer.h"
 
-#include <ATen/ATen.h>
 #include <ATen/record_function.h>
 
 #include <set>
 
 #include "comm/reductions.h"
-#include "containers.h"
 #include "reducer/late.h"
 
 namespace gradbuf {

@@ -67,8 +67,7 @@ class Sequencer::AcrossGroups {
     });
   }
 
-  // Closes the syncs, and keeps the sequencers that have peers in backward. Raises the first
-  // error.
+  // Closes the syncs, keeps the sequencers that have peers in backward, and raises the first error.
   std::vector<Sync::Outcome> close_syncs() {
     const Sequencers started = std::exchange(sequencers_, {});
     open_.insert(open_.end(), started.begin(), started.end());
@@ -231,7 +230,8 @@ bool Sequencer::finish(const std::vector<Enrolled>& members) {
     const std::vector<Enrolled> experts = experts_of(*member.second);
     all.insert(all.end(), experts.begin(), experts.end());
   }
-  // First for all: it would take a pass that we open for one that a failed backward left.
+  // For all of them before any pass opens, since the check would clean that pass away as if a
+  // failed backward had left it.
   std::vector<int64_t> passes;
   for (const auto& [sequencer, member] : all) {
     sequencer->while_idle(*member, "optimizer.step() or finish_grad_sync()", [] {});

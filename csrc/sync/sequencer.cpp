@@ -327,6 +327,21 @@ void Sequencer::while_idle(const Member& member, const char* call, c10::function
   act();
 }
 
+// After an error in `step`, the ranks' collectives no longer match.
+template <typename Step>
+auto Sequencer::or_break(Step&& step) {
+  check_not_broken();
+  try {
+    return step();
+  } catch (const std::exception& error) {
+    phase_ = Phase::kBroken;
+    const auto* const ours = dynamic_cast<const c10::Error*>(&error);
+    const std::string cause = ours ? ours->what_without_backtrace() : error.what();
+    broken_by_ = "an earlier sync failed: " + cause.substr(0, cause.find('\n'));
+    throw;
+  }
+}
+
 void Sequencer::wait(const Handle& handle) {
   const Entry entry(*this);
   TORCH_CHECK(
@@ -370,20 +385,6 @@ void Sequencer::leave_join(Member& member, bool served) {
   member.clock.restart();
 }
 
-template <typename Step>
-void Sequencer::or_break(Step&& step) {
-  check_not_broken();
-  try {
-    step();
-  } catch (const std::exception& error) {
-    phase_ = Phase::kBroken;
-    const auto* const ours = dynamic_cast<const c10::Error*>(&error);
-    const std::string cause = ours ? ours->what_without_backtrace() : error.what();
-    broken_by_ = "an earlier sync failed: " + cause.substr(0, cause.find('\n'));
-    throw;
-  }
-}
-
 void Sequencer::begin_sync(SyncReason reason) {
   Timetable::History* const history = comm_.needs_one_order() ? &history_ : nullptr;
   const auto at_custom_function = [weak = std::weak_ptr(self())] {
@@ -400,14 +401,11 @@ void Sequencer::start_closing() {
 }
 
 bool Sequencer::launch_what_is_ready() {
-  bool more = false;
-  or_break([&] { more = sync_->launch_what_is_ready(); });
-  return more;
+  return or_break([&] { return sync_->launch_what_is_ready(); });
 }
 
 Sync::Outcome Sequencer::close(const Communicator::Meanwhile& serve_others) {
-  Sync::Outcome outcome;
-  or_break([&] { outcome = sync_->close(serve_others); });
+  Sync::Outcome outcome = or_break([&] { return sync_->close(serve_others); });
   become_idle();
   return outcome;
 }

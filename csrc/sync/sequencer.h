@@ -17,8 +17,8 @@ class Sequencer final : public TaskListener {
 
   Sequencer(Communicator comm, at::Device device);
 
-  // An ordinary step calls these in this order. The first returns whether the wrapper has anything
-  // to train. Autograd calls the last two.
+  // An ordinary step calls the first four, in this order. The first returns whether the wrapper has
+  // anything to train. Autograd calls the third and all after it.
   bool prepare_forward(Member& member);
   void mark_outputs(Member& member, const std::vector<at::Tensor>& outputs);
   void on(GradEvent event, Member& member, size_t slot);
@@ -105,7 +105,7 @@ class Sequencer final : public TaskListener {
   void run_sync(SyncReason reason);
   void become_idle();
   template <typename Step>
-  void or_break(Step&& step);
+  auto or_break(Step&& step);
 
   // Sequencers are made by collective calls, so all ranks number shared ones in the same order.
   int64_t number_;
