@@ -39,7 +39,16 @@ void Buffer::allocate_provisionally(size_t index) {
   }
 }
 
-void Buffer::allocate_unfrozen(const std::vector<size_t>& slots, const PassStart& start) {
+void Buffer::allocate_unfrozen(const Use* uses, const PassStart& start) {
+  std::vector<size_t> slots;
+  for (size_t i = 0; i < params.size(); ++i) {
+    if (!params[i].bucket && uses[i] != Use::kNone) {
+      slots.push_back(i);
+    }
+  }
+  if (slots.empty()) {
+    return;
+  }
   queue.follow_current_stream();
   queue.flush();
   std::vector<Slot*> unopened;

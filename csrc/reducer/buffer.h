@@ -31,12 +31,18 @@ struct Buffer {
   Slot& slot(size_t index) const {
     return *params.at(index).slot;
   }
+  // Flushes even if a call raises: the states of the earlier slots count on their queued writes.
   template <typename Call>
   void for_each_allocated(Call call) {
-    for (const Param& param : params) {
-      if (param.slot->sum.allocated()) {
-        call(*param.slot);
+    try {
+      for (const Param& param : params) {
+        if (param.slot->sum.allocated()) {
+          call(*param.slot);
+        }
       }
+    } catch (...) {
+      queue.flush();
+      throw;
     }
     queue.flush();
   }
@@ -50,10 +56,10 @@ struct Buffer {
       size_t index, const at::Tensor& flat, const std::vector<int64_t>& offsets);
   // A newly unfrozen parameter sums in memory of its own until the ranks agree on a bucket for it.
   void allocate_provisionally(size_t index);
-  // They have agreed on these.
-  void allocate_unfrozen(const std::vector<size_t>& slots, const PassStart& start);
+  // Moves them into new buckets, once the agreement has told all ranks that they are trainable.
+  void allocate_unfrozen(const Use* uses, const PassStart& start);
   void deallocate();
-  // Undoes that, if it was done.
+  // Allocates again after deallocate().
   void require_memory();
   void zero();
   // The sizes of `params` and `buckets` stay, since they lay out the agreement.

@@ -9,7 +9,7 @@ namespace gradbuf {
 struct EngineCallbacks {
   // Gives these slots memory, through Buffer::add_bucket().
   std::function<void(const std::vector<size_t>& slots)> allocate;
-  // The slot has memory of its own until then.
+  // Sets `param.main_grad` to a slot's provisional memory.
   std::function<void(size_t slot, const at::Tensor& main_grad)> show_main_grad;
   // Gives all buckets memory again, through Buffer::refill_bucket().
   std::function<void()> restore_memory;

@@ -15,8 +15,7 @@ struct Options {
   std::atomic<bool> has_buffers{false};
   std::atomic<bool> sharded{false};
   std::atomic<Joining> joining{Joining::kNo};
-  // Of what a stepping optimizer must have in common with those of the other ranks, or 0. Each
-  // sync's opening message says whether the ranks that gave one differ.
+  // Of a stepping optimizer's settings, or 0. The opening message compares those that are not 0.
   std::atomic<int32_t> step_checksum{0};
   std::atomic<bool> step_checksums_differ{false};
 };

@@ -2,8 +2,9 @@
 
 namespace gradbuf {
 
-Pass::Pass(Kind kind, Buffer& buffer, int64_t divisor, bool publishes_grad)
+Pass::Pass(Kind kind, Buffer& buffer, int64_t divisor, bool hooked, bool publishes_grad)
     : kind(kind),
+      hooked(hooked),
       buffer_(buffer),
       queue_(buffer.queue),
       divisor_(divisor),
@@ -41,8 +42,8 @@ Bucket* Pass::accumulate(size_t index, bool had_gradient, int32_t number) {
   if (slot.direct) {
     TORCH_CHECK(
         !late, "gradbuf: a layer added into the main_grad of '", slot.name,
-        "' after its bucket had left: nested backwards reached it later or more often than in "
-        "earlier steps. Use checkpoint(..., use_reentrant=False), or no_sync() and "
+        "' after its bucket was launched: nested backwards reached it later or more often than "
+        "in earlier steps. Use checkpoint(..., use_reentrant=False), or no_sync() and "
         "finish_grad_sync().");
     accept_direct_write(index, had_gradient, grad);
   } else {
@@ -109,7 +110,7 @@ void Pass::check_direct_write(Param& param) {
   TORCH_CHECK(slot.takes_direct_writes(), undeclared_write(slot));
   TORCH_CHECK(
       !param.bucket || !param.bucket->launched(), "gradbuf: the main_grad of '", slot.name,
-      "' was written after its bucket had left. ",
+      "' was written after its bucket was launched. ",
       "A layer must add into main_grad in the backward of a Function that takes the parameter.");
   slot.accept_direct_write();
 }

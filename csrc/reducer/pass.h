@@ -15,9 +15,11 @@ class Pass {
   };
 
   // The slots must be open. `divisor` applies once the pass syncs.
-  Pass(Kind kind, Buffer& buffer, int64_t divisor, bool publishes_grad);
+  Pass(Kind kind, Buffer& buffer, int64_t divisor, bool hooked, bool publishes_grad);
 
   Kind kind;
+  // Whether a comm hook reduces its buckets. Such a hook divides by the number of ranks itself.
+  const bool hooked;
 
   // Starts each bucket's count of the gradients that the running graph will bring.
   void expect_gradients(bool cautious);
@@ -33,7 +35,7 @@ class Pass {
 
  private:
   int64_t divisor() const {
-    return kind == Kind::kSync ? divisor_ : 1;
+    return kind == Kind::kSync && !hooked ? divisor_ : 1;
   }
   void check_direct_write(Param& param);
   void accept_direct_write(size_t slot, bool had_gradient, at::Tensor& grad);

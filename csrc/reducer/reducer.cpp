@@ -137,7 +137,9 @@ void Reducer::open(Pass::Kind kind, bool before_any_layer) {
   buffer.require_memory();
   launches_at_open_ = queue.launches();
   hook_parameters();
-  const bool was_local = std::exchange(last_pass_, LastPass::kNone) == LastPass::kLocal;
+  // Should a slot raise below, local sums must still count as unsynced.
+  const bool was_local = last_pass_ == LastPass::kLocal;
+  last_pass_ = was_local ? LastPass::kLocal : LastPass::kNone;
   if (options.sharded) {
     buffer.renew_sharded_grads();
   }
@@ -158,9 +160,12 @@ void Reducer::open(Pass::Kind kind, bool before_any_layer) {
   if (!publishes_grad_) {
     buffer.for_each_allocated([&](Slot& slot) { slot.absorb_grad(queue); });
   }
-  joining&& was_local ? carried_.drop_zeroed() : carried_.remember(means);
-  // torch's comm hooks divide by the number of ranks themselves.
-  pass.emplace(kind, buffer, options.has_comm_hook ? 1 : averaging_.divisor, publishes_grad_);
+  if (joining && was_local) {
+    carried_.drop_zeroed();
+  } else {
+    carried_.remember(means);
+  }
+  pass.emplace(kind, buffer, averaging_.divisor, options.has_comm_hook, publishes_grad_);
   ++clock.passes;
 }
 
@@ -210,9 +215,8 @@ void Reducer::launch(size_t index, Bucket::State when, Communicator& comm) {
   RECORD_USER_SCOPE(bucket.label);
   pass.value().prepare(bucket, when);
   comm.wait_until_free();
-  bucket.reduction = options.has_comm_hook
-      ? buffer.engine.run_comm_hook(buffer.grad_bucket(index))
-      : launch_reduction(bucket.flat, wire_, options.sharded, comm);
+  bucket.reduction = pass->hooked ? buffer.engine.run_comm_hook(buffer.grad_bucket(index))
+                                  : launch_reduction(bucket.flat, wire_, options.sharded, comm);
   comm.follow(bucket.reduction);
   bucket.state = when;
 }
@@ -234,18 +238,6 @@ void Reducer::rehearse(Communicator& comm) {
       comm.wait_until_free();
       launch_reduction(zeros, wire_, options.sharded, comm)->wait();
     }
-  }
-}
-
-void Reducer::allocate_unfrozen(const Use* uses) {
-  std::vector<size_t> unfrozen;
-  for (size_t i = 0; i < buffer.params.size(); ++i) {
-    if (!buffer.params[i].bucket && uses[i] != Use::kNone) {
-      unfrozen.push_back(i);
-    }
-  }
-  if (!unfrozen.empty()) {
-    buffer.allocate_unfrozen(unfrozen, {averaging_, /*before_any_layer=*/true, differentiated});
   }
 }
 
@@ -291,7 +283,7 @@ void Reducer::close_synced(const Use* uses, int joined) {
     }
   }
   carried_.clear();
-  for (size_t i = 0; options.has_comm_hook && i < buffer.params.size(); ++i) {
+  for (size_t i = 0; pass.value().hooked && i < buffer.params.size(); ++i) {
     if (uses[i] < Use::kUsed && buffer.slot(i).sum.allocated()) {
       // A lossy hook, such as batched PowerSGD, spreads its error over the whole bucket.
       buffer.slot(i).sum.values().zero_();

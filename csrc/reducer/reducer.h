@@ -86,10 +86,12 @@ class Reducer {
   // During a sync.
   void launch(size_t bucket, Bucket::State when, Communicator& comm);
   // `uses`, here and below, is by slot and the maximum over the ranks.
-  void allocate_unfrozen(const Use* uses);
+  void allocate_unfrozen(const Use* uses) {
+    buffer.allocate_unfrozen(uses, {averaging_, /*before_any_layer=*/true, differentiated});
+  }
   // Waits for the buckets. With `uses`, also reduces the late gradients.
   void receive(Communicator& comm, const Use* uses = nullptr);
-  // Launches what a backward will, where that connects something. Collective.
+  // Reduces zeros once for each bucket size, so that NCCL connects outside backward. Collective.
   void rehearse(Communicator& comm);
 
   // Closing a pass. `joined`: the number of ranks that have no data left.

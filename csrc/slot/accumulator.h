@@ -38,7 +38,7 @@ class Accumulator {
   }
   // Whether the tensor is another view of values().
   bool backs(const at::Tensor& tensor) const;
-  // What it held in earlier memory moves with it.
+  // Puts the slot into `bucket`, and copies over any values that it already had.
   void allocate(const at::Tensor& bucket, int64_t offset, const at::Tensor& param);
   void deallocate();
 
@@ -60,8 +60,7 @@ class Accumulator {
 
  private:
   at::Tensor values_, late_;
-  // That of `values_` before deallocate(). It is kept, so that the next pass still notices if the
-  // parameter's has changed meanwhile.
+  // The layout before deallocate(), reused so that the next pass notices a change of the param's.
   std::optional<at::TensorGeometry> geometry_;
   WriteQueue::Ticket ticket_ = 0;
 };

@@ -24,7 +24,7 @@ class GradForm {
   virtual bool is_copy() const {
     return false;
   }
-  // How the next pass reads a `.grad` that is not over the slot's memory. Nothing if it need not.
+  // The operation that reads a `.grad` with other memory back into the slot, if one is needed.
   virtual std::optional<Op> read(Edits /*edits*/) const {
     return Op::kOverwrite;
   }

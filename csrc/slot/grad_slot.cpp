@@ -148,7 +148,7 @@ void GradSlot::read_grad(WriteQueue& queue) {
 
 void GradSlot::resume_sum(Averaging averaging, WriteQueue& queue) {
   Slot::resume_sum(averaging, queue);
-  // Should this pass fail, the next reads a separate `.grad` again, which still shows the result.
+  // A `.grad` that is a copy still holds the mean. Should this pass fail, the next reads it again.
   reduced_ = reduced_ && !grad_is_view();
 }
 

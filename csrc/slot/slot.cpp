@@ -30,7 +30,6 @@ void Slot::deallocate() {
 }
 
 void Slot::close() {
-  forget_pass();
   deallocate();
   param_.reset();
 }

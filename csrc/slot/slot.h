@@ -39,7 +39,7 @@ class Slot {
   const std::string name;
   // Whether a layer adds into `main_grad` itself.
   const bool direct;
-  // A parameter that has never been trainable has no memory.
+  // Unallocated until the parameter is first trainable.
   Accumulator sum;
   WriteWatch writes;
   // Whether `.grad` is fp32 whatever the parameter's dtype.
@@ -80,7 +80,7 @@ class Slot {
   }
   // Moves whoever has kept an earlier `.grad` to a copy, before the slot is written again.
   virtual void unshare_old_grad() {}
-  // `stepped`: an optimizer has, since the last pass.
+  // `stepped`: an optimizer has stepped since the last pass.
   virtual void before_forward(bool stepped, WriteQueue& queue) = 0;
   virtual void mark_zeroed();
 

@@ -156,9 +156,9 @@ class Sequencer::AcrossGroups {
   void start_experts_of(
       const Sequencer& dense, int64_t below_number = std::numeric_limits<int64_t>::max()) {
     std::vector<Owed> coming;
-    for (const Member* member : dense.sync_->scheduled()) {
+    for (const Member* member : dense.sync_->scheduled) {
       for (const Enrolled& experts : experts_of(*member)) {
-        coming.push_back({experts, dense.sync_->reason() == SyncReason::kAbort});
+        coming.push_back({experts, dense.sync_->reason == SyncReason::kAbort});
       }
     }
     for (const Owed& owed : coming) {

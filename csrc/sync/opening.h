@@ -11,7 +11,7 @@ class Opening {
     int32_t wanted;   // a rank wants its buckets reduced
     int32_t life;     // a Reducer::Life
     int32_t checksum; // Options::step_checksum
-    // Of those that are not 0, so that its maximum is their minimum.
+    // The complement of a checksum other than 0. Its maximum shows the smallest such checksum.
     int32_t inverted = checksum ? ~checksum & kLargest : 0;
 
     bool checksums_differ() const {

@@ -14,10 +14,8 @@ class Stopwatch {
   void stop() {
     stop_.emplace(now());
   }
+  // After stop().
   double milliseconds() const {
-    if (!stop_) {
-      return 0;
-    }
     if (device_.is_cpu()) {
       return std::chrono::duration<double, std::milli>(stop_->time - start_.time).count();
     }

@@ -352,7 +352,7 @@ void Sequencer::wait(const Handle& handle) {
 // Without a backward. It takes over the sync that a failed one left open.
 void Sequencer::take_up_sync(SyncReason reason) {
   if (phase_ == Phase::kSyncing) {
-    sync_->change_reason(reason);
+    sync_->reason = reason;
   } else {
     begin_sync(reason);
   }

@@ -17,10 +17,11 @@ class Sequencer final : public TaskListener {
 
   Sequencer(Communicator comm, at::Device device);
 
-  // An ordinary step calls the first four, in this order. The first returns whether the wrapper has
-  // anything to train. Autograd calls the third and all after it.
+  // Returns whether the wrapper has anything to train.
   bool prepare_forward(Member& member);
   void mark_outputs(Member& member, const std::vector<at::Tensor>& outputs);
+
+  // Autograd calls these during backward.
   void on(GradEvent event, Member& member, size_t slot);
   void task_ended(const All& listeners) override;
   void outer_task_resumed() override;
@@ -46,8 +47,7 @@ class Sequencer final : public TaskListener {
   }
   void wait(const Handle& handle);
 
-  // Syncs without a backward. The first two take dense reducers. finish() returns whether any rank
-  // has joined.
+  // Syncs without a backward. Takes dense reducers, and returns whether any rank has joined.
   static bool finish(const std::vector<Enrolled>& members);
   void abort(Member& member);
   // Ends a sync that a failed backward left open. Call before any other collective.

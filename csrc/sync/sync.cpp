@@ -24,7 +24,7 @@ Sync::Sync(
     at::Device device,
     Timetable::History* history,
     std::function<void()> at_custom_function)
-    : reason_(reason),
+    : reason(reason),
       roster_(roster),
       comm_(comm),
       device_(device),
@@ -34,7 +34,7 @@ Sync::Sync(
   std::vector<Member*> wanted;
   for (const auto& member : roster_.members) {
     const bool joining = member->options.joining != Joining::kNo;
-    if (joining && reason_ != SyncReason::kJoined && member->live()) {
+    if (joining && reason != SyncReason::kJoined && member->live()) {
       member->buffer.engine.notify_join();
     }
     const bool syncs = member->syncing();
@@ -46,18 +46,18 @@ Sync::Sync(
   }
   if (history) {
     auto timetable = std::make_unique<Timetable>(roster_, *history);
-    if (reason_ == SyncReason::kBackward) {
+    if (reason == SyncReason::kBackward) {
       timetable->follow_running_graph(std::move(at_custom_function));
     }
     policy_ = std::move(timetable);
   } else {
     policy_ = std::make_unique<LaunchWhenReady>(plan_);
   }
-  opening_.emplace(reason_, wrappers, policy_->proposal());
+  opening_.emplace(reason, wrappers, policy_->proposal());
   opening_in_flight_ = comm_.maximum(opening_->message());
   // The other ranks can then add nothing.
   if (wanted.size() == wrappers.size()) {
-    schedule(wanted, reason_ == SyncReason::kBackward);
+    schedule(wanted, reason == SyncReason::kBackward);
   }
 }
 
@@ -68,7 +68,7 @@ void Sync::read_opening(bool in_backward) {
     const Opening::Wrapper wrapper = opening_->wrapper(i);
     check_not_deleted(wrapper.wanted, wrapper.life);
     roster_.members[i]->options.step_checksums_differ = wrapper.checksums_differ();
-    if (wrapper.wanted && !contains(scheduled_, roster_.members[i].get())) {
+    if (wrapper.wanted && !contains(scheduled, roster_.members[i].get())) {
       unscheduled.push_back(roster_.members[i].get());
     }
   }
@@ -81,7 +81,7 @@ void Sync::schedule(const std::vector<Member*>& members, bool in_backward) {
   for (Member* member : members) {
     member->open_for_sync(in_backward);
   }
-  scheduled_.insert(scheduled_.end(), members.begin(), members.end());
+  scheduled.insert(scheduled.end(), members.begin(), members.end());
   for (const BucketRef& ref : roster_.order) {
     if (contains(members, ref.member)) {
       ref.bucket().position = plan_.size();
@@ -108,7 +108,7 @@ void Sync::launch_next(Bucket::State when) {
 }
 
 void Sync::advance(GraphPoint point, Bucket* touched) {
-  if (opening_in_flight_ && scheduled_.empty() && comm_.succeeded(*opening_in_flight_)) {
+  if (opening_in_flight_ && scheduled.empty() && comm_.succeeded(*opening_in_flight_)) {
     read_opening(/*in_backward=*/true);
   }
   policy_->passed(point, touched);
@@ -126,7 +126,7 @@ void Sync::advance(GraphPoint point, Bucket* touched) {
 
 void Sync::start_closing() {
   exposed_ = std::make_shared<Stopwatch>(device_);
-  if (reason_ == SyncReason::kBackward) {
+  if (reason == SyncReason::kBackward) {
     policy_->backward_ended();
   }
   launch_what_is_ready();
@@ -143,15 +143,15 @@ bool Sync::launch_what_is_ready() {
     launch_next(Bucket::State::kLaunchedAtEnd);
   }
   // Two hierarchical maxima at once could overtake each other.
-  if (!(opening_in_flight_ && comm_.hierarchical()) && !scheduled_.empty() && !closing_) {
+  if (!(opening_in_flight_ && comm_.hierarchical()) && !scheduled.empty() && !closing_) {
     std::vector<Agreement::Shape> shapes;
     for (const auto& member : roster_.members) {
       shapes.push_back({member->buffer.buckets.size(), member->buffer.params.size()});
     }
     agreement_.emplace(comm_.world(), std::move(shapes));
-    agreement_->set_reason(comm_.rank(), reason_);
+    agreement_->set_reason(comm_.rank(), reason);
     for (size_t i = 0; i < roster_.members.size(); ++i) {
-      roster_.members[i]->describe(agreement_->section(i), comm_.rank(), reason_);
+      roster_.members[i]->describe(agreement_->section(i), comm_.rank(), reason);
     }
     closing_ = comm_.maximum(agreement_->message());
   }
@@ -254,7 +254,7 @@ Sync::Outcome Sync::finalize() {
     if (section.wanted) {
       wanted.emplace_back(member, section);
       outcome.took_part.push_back(roster_.members[i]);
-      if (!contains(scheduled_, member)) {
+      if (!contains(scheduled, member)) {
         unscheduled.push_back(member);
       }
       if (outcome.fault.empty()) {

@@ -41,16 +41,9 @@ class Sync {
       Timetable::History* history,
       std::function<void()> at_custom_function);
 
-  SyncReason reason() const {
-    return reason_;
-  }
-  void change_reason(SyncReason reason) {
-    reason_ = reason;
-  }
+  SyncReason reason;
   // The wrappers that are known to take part.
-  const std::vector<Member*>& scheduled() const {
-    return scheduled_;
-  }
+  std::vector<Member*> scheduled;
 
   // During backward. `touched` has just had a gradient, or is null.
   void advance(GraphPoint point, Bucket* touched);
@@ -71,13 +64,11 @@ class Sync {
   void end_passes();
   void drop_retired(const std::function<bool(size_t)>& retired);
 
-  SyncReason reason_;
   Roster& roster_;
   Communicator& comm_;
   at::Device device_;
   int64_t collectives_at_start_;
 
-  std::vector<Member*> scheduled_;
   std::vector<BucketRef> plan_;
   size_t next_ = 0, freed_ = 0;
   std::unique_ptr<LaunchPolicy> policy_;

@@ -9,7 +9,7 @@ namespace gradbuf {
 // later.
 void await_failed_tasks();
 
-// One process group's.
+// Is told when graph tasks end or die. There is one for each process group.
 class TaskListener : public std::enable_shared_from_this<TaskListener> {
  public:
   using All = std::vector<std::shared_ptr<TaskListener>>;

@@ -24,7 +24,7 @@ inline Node* running_node() {
   return torch::autograd::get_current_node().get();
 }
 
-// They lack the root of the graph.
+// All nodes of the running graph except its root.
 inline const std::unordered_set<Node*>& running_graph_nodes() {
   return *torch::autograd::get_current_graph_task_nodes_in_graph();
 }

@@ -17,7 +17,7 @@ enum class GradEvent {
   kAfterAccumulateNothing, // the node ran with an undefined gradient
 };
 
-// One wrapper's. Hooks hold it weakly, since a graph may outlive the wrapper.
+// Receives one wrapper's events. Hooks hold it weakly, since a graph may outlive the wrapper.
 class GradListener {
  public:
   virtual ~GradListener() = default;
@@ -60,7 +60,7 @@ class OutputMarks {
   std::vector<std::weak_ptr<const Mark>> marks_;
 };
 
-// Of those in the running graph that are still to come.
+// Has `call` run before each custom Function that the running graph has yet to run.
 void before_each_custom_function(const std::function<void()>& call);
 
 // A node pre-hook that calls `call()` and leaves the gradients alone.

@@ -51,6 +51,23 @@ def test_stock_hooks_match_torch_ddp(rank, hook):
 
 
 @on_ranks(2)
+def test_a_hook_that_is_registered_inside_backward_serves_from_the_next(rank):
+    twins = Twins(rank, Stack())
+    calls = []
+
+    def counting_hook(group, bucket):
+        calls.append(bucket.index())
+        return default_hooks.allreduce_hook(group, bucket)
+
+    weight = twins.wrapped.module.layers[3].weight
+    with weight.register_hook(lambda _: twins.wrapped.register_comm_hook(None, counting_hook)):
+        twins.train(lambda model, step: loss_of(model(batch(rank, step))).backward(), steps=1)
+    assert calls == []
+    twins.train(lambda model, step: loss_of(model(batch(rank, step))).backward(), steps=1)
+    assert calls != []
+
+
+@on_ranks(2)
 @with_power_sgd
 def test_power_sgd_matches_torch_ddp(rank):
     # One matrix, since the hook draws its random vectors in the order of a bucket's tensors.

@@ -65,10 +65,10 @@ def test_an_undeclared_writer_raises(rank, route):
 
 @on_ranks(1)
 @simulator.excusing("race", "by aten::add_ on")
-def test_a_write_after_the_bucket_left_raises(rank):
+def test_a_write_after_the_launch_raises(rank):
     twins = Twins(rank, FusedStack(), direct_grad_params=WEIGHTS)
     twins.train(step_with(rank, lambda step: range(6), reentrant=True), steps=2)
-    with pytest.raises(RuntimeError, match=r"'layers\.5\.weight' after its bucket had left"):
+    with pytest.raises(RuntimeError, match=r"'layers\.5\.weight' after its bucket was launched"):
         loss_of(twins.wrapped(batch(rank), [5, *range(6)], reentrant=True)).backward()
 
 
@@ -81,6 +81,32 @@ def test_a_bypassed_wrapper_needs_zero_grad_buffer(rank):
     twins.train(program, zeroing="buffer")
     with pytest.raises(RuntimeError, match=r"call zero_grad_buffer\(\)"):
         twins.train(program, zeroing="none")
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("setup", ["plain", "triton"])
+def test_a_refused_backward_leaves_no_old_gradient_in_the_slots_before_the_culprit(rank, setup):
+    twins = Twins(rank, FusedStack(), setup, direct_grad_params=WEIGHTS)
+    program = step_with(rank, lambda step: range(6))
+    program(twins.wrapped, 0)
+    loss = loss_of(twins.wrapped(batch(rank)))
+    twins.zero()
+    for layer in twins.wrapped.module.layers[2:4]:
+        layer.weight.main_grad.zero_()
+    with pytest.raises(RuntimeError, match="may already have added"):
+        loss.backward()
+    twins.train(program, steps=1)
+
+
+@on_ranks(2)
+def test_a_refused_backward_leaves_local_sums_to_be_synced(rank):
+    twins = Twins(rank, FusedStack(dtype=torch.bfloat16), direct_grad_params=WEIGHTS)
+    with twins.wrapped.no_sync():
+        twins.run(lambda model: loss_of(model(batch(rank))).backward())
+    with pytest.raises(RuntimeError, match="may already have added"):
+        twins.wrapped.module.layers[0].weight.sum().backward()
+    twins.wrapped.finish_grad_sync()
+    twins.check()
 
 
 @on_ranks(1)
