@@ -5,8 +5,8 @@ from typing import overload
 import torch
 from torch.distributed import ProcessGroup
 
-from gradbuf._engine import Engine
-from gradbuf._stall import StallMonitor
+from gradbuf._comm.stall import StallMonitor
+from gradbuf._engine.engine import Engine
 
 class Kernel:
     def run(self, rows: Sequence[tuple[torch.Tensor, torch.Tensor | None, int, int]], /) -> int: ...

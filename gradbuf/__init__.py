@@ -1,9 +1,9 @@
 """fp32 gradient buckets for data-parallel training. Only the names in `__all__` are public."""
 
-from gradbuf import optim
+from gradbuf import _old_pickles, optim  # noqa: F401
 from gradbuf._checkpoint import load_checkpoint, save_checkpoint
-from gradbuf._ddp import DistributedDataParallel
-from gradbuf._parallel import ParallelGroups, parallel_groups
+from gradbuf._comm.parallel import ParallelGroups, parallel_groups
+from gradbuf._ddp.wrapper import DistributedDataParallel
 from gradbuf._report import BucketReport, Report
 
 __version__ = "0.1.0"

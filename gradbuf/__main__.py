@@ -12,8 +12,8 @@ from importlib import metadata
 import torch
 
 import gradbuf
-from gradbuf import _backends, _build, _devices
-from gradbuf.optim import _kernels
+from gradbuf import _build, _devices
+from gradbuf.kernels import grad_kernel, step_kernels
 
 
 def _version(distribution: str) -> str:
@@ -29,11 +29,11 @@ def _build_extension() -> str:
 
 
 def _check_device(device: torch.device) -> str:
-    backend = _backends.native(device)
-    _backends.verify(backend, device)
-    _kernels.verify(_kernels.native(device), device)
+    chosen = grad_kernel.native(device)
+    grad_kernel.verify(chosen, device)
+    step_kernels.verify(step_kernels.native(device), device)
     name = "" if device.type == "cpu" else f" on {_devices.name_of(device)}"
-    return f"{backend.name} kernels match the reference{name}"
+    return f"{chosen.name} kernels match the reference{name}"
 
 
 def _passes(subject: str, step: Callable[[], str]) -> bool:

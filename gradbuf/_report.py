@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gradbuf._engine import Engine
+from gradbuf._engine.engine import Engine
 
 _MIB = 2**20
 
@@ -84,7 +84,7 @@ def report(engines: Sequence[Engine]) -> Report:
 
 
 def _report_one(engine: Engine) -> Report:
-    record = engine.channel.sequencer.record(engine.reducer)
+    record = engine.comm.sequencer.record(engine.reducer)
     names = [entry.name for entry in engine.inventory.entries]
     sent = dict(enumerate(record.buckets))
     buckets = []
@@ -102,8 +102,8 @@ def _report_one(engine: Engine) -> Report:
     buckets.sort(key=lambda b: sent[b.index].position if b.index in sent else len(names) + b.index)
     grads = (entry.param.grad for entry in engine.buffer.placed)
     return Report(
-        kernel=engine.backend.name,
-        world_size=engine.channel.world,
+        kernel=engine.grad_kernel.name,
+        world_size=engine.comm.world,
         syncs=record.syncs,
         buckets=tuple(buckets),
         unused=tuple(names[slot] for slot in record.unused),

@@ -20,7 +20,8 @@ from results import Row, Table, is_ours
 from timing import Setting
 
 from cases.timeline import is_collective
-from gradbuf import _C, _backends
+from gradbuf import _C
+from gradbuf.kernels import grad_kernel
 
 _MIB = 2**20
 _M_MMAP_THRESHOLD = -3
@@ -112,8 +113,10 @@ def _count(contender: Contender) -> tuple[int, int]:
 def _launches_with_tables(task: Task) -> int:
     """The reducer batches its writes as on a GPU, for a kernel that only counts."""
     launches = []
-    counter = _backends.Backend("counter", _C.table_kernel(lambda *_: launches.append(1), 4096))
-    with mock.patch.object(_backends, "select", lambda device: counter):
+    counter = grad_kernel.GradKernel(
+        "counter", _C.table_kernel(lambda *_: launches.append(1), 4096)
+    )
+    with mock.patch.object(grad_kernel, "select", lambda device: counter):
         contender = Gradbuf(task)
     for number in range(3):
         launches.clear()

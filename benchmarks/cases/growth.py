@@ -16,7 +16,7 @@ from timing import Setting, less
 from torch import nn
 
 import gradbuf
-from gradbuf import _stages
+from gradbuf._comm import hierarchy
 
 MODELLED_RANKS = 1024
 
@@ -83,7 +83,7 @@ def agreement(setting: Setting) -> Iterator[Table]:
     sizes = sorted({2**power for power in range(1, world.bit_length())} | {world})
     times = {ranks: Spread.of(_agreement_ms(setting, ranks)) for ranks in sizes}
     rows = [Row(f"{ranks} ranks", True, ms) for ranks, ms in times.items()]
-    stages = [len(members) for members in _stages.partners(0, MODELLED_RANKS)]
+    stages = [len(members) for members in hierarchy.partners(0, MODELLED_RANKS)]
     table = Table("agreement", "one agreement on 148 tensors", rows)
     if all(size in times for size in stages):
         figures = {"modelled ms": sum(times[size].median for size in stages)}

@@ -9,10 +9,9 @@ import torch
 from results import Row, Spread, Table, ratios
 from timing import Setting
 
-from gradbuf import _backends
+from gradbuf.kernels import grad_kernel, step_kernels
 from gradbuf.kernels.reference import Op
 from gradbuf.kernels.step_reference import AdamRow
-from gradbuf.optim import _kernels
 
 TENSORS = 16
 
@@ -24,7 +23,7 @@ def _works(device: torch.device, numel: int) -> dict[str, tuple[int, Callable[[]
         return torch.rand(numel, device=device).add_(1).to(dtype).chunk(TENSORS)
 
     # Both have been checked against their references by now.
-    accumulate, step = _backends.select(device).kernel, _kernels.select(device)
+    accumulate, step = grad_kernel.select(device).kernel, step_kernels.select(device)
     slots, grads, narrow = tensors(), tensors(), tensors(torch.bfloat16)
 
     def write(sources: tuple[torch.Tensor | None, ...], op: Op) -> Callable[[], object]:

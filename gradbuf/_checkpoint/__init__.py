@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradbuf._checkpoint import contents, folder, restore, undo
-from gradbuf._checkpoint.party import AgreedError, Party
+from gradbuf._checkpoint.group import AgreedError, CheckpointGroup
 from gradbuf.optim._stored import StoredOptimizer
 
 
@@ -25,15 +25,15 @@ def _bare(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | No
     return inner if isinstance(inner, StoredOptimizer) else optimizer
 
 
-def _check_given_on_all(party: Party, optimizer: object, is_collective: bool) -> None:
+def _check_given_on_all(group: CheckpointGroup, optimizer: object, is_collective: bool) -> None:
     """Collective. Ranks with the same part of the model need each other's share of such state."""
-    ranks = party.gather((party.coordinates, optimizer is None, is_collective))
+    ranks = group.gather((group.coordinates, optimizer is None, is_collective))
     needed = [coordinates for coordinates, _, collective in ranks if collective]
-    for member, (coordinates, missing, _) in zip(party.members, ranks, strict=True):
+    for member, (coordinates, missing, _) in zip(group.members, ranks, strict=True):
         if missing and coordinates in needed:
             raise RuntimeError(
-                f"gradbuf: rank {member} called {party.call}() without the optimizer, and other "
-                f"ranks with it. {party.outcome}."
+                f"gradbuf: rank {member} called {group.call}() without the optimizer, and other "
+                f"ranks with it. {group.outcome}."
             )
 
 
@@ -53,34 +53,40 @@ def save_checkpoint(
     # It takes a second to import.
     from gradbuf._checkpoint import storage
 
-    party = Party.of(model, process_group, "save_checkpoint", "The checkpoint was not saved")
-    with party.on_device():
-        with party.together():
+    group = CheckpointGroup.of(
+        model, process_group, "save_checkpoint", "The checkpoint was not saved"
+    )
+    with group.on_device():
+        with group.together():
             root = folder.locate(path)
             folder.check_replaceable(root)
             made = folder.missing_folders(root)
             optimizer = _bare(optimizer)
-            mine = contents.Contents(party, model, optimizer, extra)
+            mine = contents.Contents(group, model, optimizer, extra)
         sharded = isinstance(optimizer, StoredOptimizer) and optimizer._options.shard
-        _check_given_on_all(party, optimizer, sharded)
-        data = root / party.gather(folder.new_data_name())[0]
+        _check_given_on_all(group, optimizer, sharded)
+        data = root / group.gather(folder.new_data_name())[0]
         try:
-            checksums = party.gather(mine.checksums)
-            with party.together():
+            checksums = group.gather(mine.checksums)
+            with group.together():
                 items = mine.items(checksums)
                 data.mkdir(parents=True, exist_ok=True)
-            with party.together():
-                storage.write(data, items, party.group)
-                files = folder.describe_files(data, party.rank)
-            described = party.gather((party.coordinates, files))
-            with party.together():
-                if party.rank == 0:
-                    all_files = {name: facts for _, own in described for name, facts in own.items()}
+            with group.together():
+                storage.write(data, items, group.group)
+                files = folder.describe_files(data, group.rank)
+            described = group.gather((group.coordinates, files))
+            with group.together():
+                if group.rank == 0:
+                    all_files = {
+                        name: fingerprint
+                        for _, own in described
+                        for name, fingerprint in own.items()
+                    }
                     ranks = [coordinates for coordinates, _ in described]
-                    folder.commit(root, folder.Manifest(data.name, party.sizes, ranks, all_files))
+                    folder.commit(root, folder.Manifest(data.name, group.sizes, ranks, all_files))
         except BaseException as error:
             # After any other error, rank 0 may still be about to commit this data.
-            if party.rank == 0 or isinstance(error, AgreedError):
+            if group.rank == 0 or isinstance(error, AgreedError):
                 folder.abandon(data, made)
             raise
 
@@ -100,27 +106,27 @@ def load_checkpoint(
     """
     from gradbuf._checkpoint import storage
 
-    party = Party.of(model, process_group, "load_checkpoint", "Nothing was loaded")
-    with party.on_device():
-        with party.together():
+    group = CheckpointGroup.of(model, process_group, "load_checkpoint", "Nothing was loaded")
+    with group.on_device():
+        with group.together():
             optimizer = _bare(optimizer)
             root = folder.find(path)
             manifest = folder.read_manifest(root)
-            folder.verify_files(root, manifest, party.rank, party.world)
-        if len(set(party.gather(manifest.data))) > 1:
+            folder.verify_files(root, manifest, group.rank, group.world)
+        if len(set(group.gather(manifest.data))) > 1:
             raise RuntimeError(f"gradbuf: the ranks see different checkpoints in {root}.")
-        _check_given_on_all(party, optimizer, isinstance(optimizer, StoredOptimizer))
+        _check_given_on_all(group, optimizer, isinstance(optimizer, StoredOptimizer))
         restore.bind(optimizer)
-        with party.together():
-            staged = restore.Staged(party, manifest, storage.Reader(root / manifest.data))
-            staged.read(model, optimizer)
+        with group.together():
+            restorer = restore.Restorer(group, manifest, storage.Reader(root / manifest.data))
+            restorer.read(model, optimizer)
         # Their own loading code and hooks may raise when part of them has changed.
         with contextlib.ExitStack() as backups:
-            with party.together():
+            with group.together():
                 backups.enter_context(undo.of_model(model))
-                model.load_state_dict(staged.model_state)
-            with party.together():
+                model.load_state_dict(restorer.model_state)
+            with group.together():
                 if optimizer is not None:
                     backups.enter_context(undo.of_optimizer(optimizer))
-                    optimizer.load_state_dict(staged.optimizer_state)
-    return staged.extra
+                    optimizer.load_state_dict(restorer.optimizer_state)
+    return restorer.extra

@@ -23,11 +23,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradbuf import _engine
+from gradbuf._buffers.shard import Shard
 from gradbuf._checkpoint import names
-from gradbuf._checkpoint.parts import Part
-from gradbuf._checkpoint.party import Party
-from gradbuf._slices import Slice
+from gradbuf._checkpoint.group import CheckpointGroup
+from gradbuf._checkpoint.local_tensor import LocalTensor
+from gradbuf._engine.engine import owner_of
 from gradbuf.optim import _state, _tensors
 from gradbuf.optim._stored import StoredOptimizer
 
@@ -77,9 +77,13 @@ class Contents:
     """Not collective."""
 
     def __init__(
-        self, party: Party, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any
+        self,
+        group: CheckpointGroup,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        extra: Any,
     ) -> None:
-        self._party = party
+        self._group = group
         self._extra = extra
         state = model_state(model)
         self._modules = names.module_versions(model, state)
@@ -90,10 +94,10 @@ class Contents:
         self.checksums: dict[str, object] = {
             self._keys[name]: _tensors.checksum(value)
             for name, value in self._model.items()
-            if _is_stored_apart(value) and _engine.owner_of(value) is None
+            if _is_stored_apart(value) and owner_of(value) is None
         }
         self._optimizer: dict[str, Any] | None = None
-        self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Slice | None]] = {}
+        self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Shard | None]] = {}
         if optimizer is not None:
             self._read_optimizer(model, optimizer)
         states = [state.values() for _, state, _ in self._state.values()]
@@ -113,18 +117,16 @@ class Contents:
 
     def _key(self, name: str, value: object) -> str:
         """Ranks with the same key hold the same tensor, or slices of it."""
-        owner = _engine.owner_of(value) if isinstance(value, nn.Parameter) else None
-        axes = self._party.coordinates
+        owner = owner_of(value) if isinstance(value, nn.Parameter) else None
+        axes = self._group.coordinates
         if owner is not None:
             if not owner.settings.experts:
                 axes.pop("expert", None)
-            sharers = self._party.world // math.prod(self._party.sizes[axis] for axis in axes)
-            if owner.channel.world < sharers:
+            sharers = self._group.world // math.prod(self._group.sizes[axis] for axis in axes)
+            if owner.comm.world < sharers:
                 # It is reduced over a group of the user's own, so other groups have other values.
                 self._in_subgroups.add(name)
-                axes["group"] = (
-                    owner.channel.members[0] if owner.channel.world > 1 else self._party.rank
-                )
+                axes["group"] = owner.comm.members[0] if owner.comm.world > 1 else self._group.rank
         return "".join(f"{axis}{coordinate}/" for axis, coordinate in axes.items()) + name
 
     def _read_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -157,44 +159,44 @@ class Contents:
         # No name in a model starts with a dot.
         return f".optimizer/{self._keys[name]}"
 
-    def _check_covered(self, name: str, param: torch.Tensor, held: Slice | None) -> None:
-        owner = _engine.owner_of(param)
-        if held is not None and owner is not None and owner.channel.world > 1:
-            if not set(owner.channel.members) <= set(self._party.members):
+    def _check_covered(self, name: str, param: torch.Tensor, held: Shard | None) -> None:
+        owner = owner_of(param)
+        if held is not None and owner is not None and owner.comm.world > 1:
+            if not set(owner.comm.members) <= set(self._group.members):
                 raise ValueError(
-                    f"the state of '{name}' is sharded over ranks {owner.channel.members}, and "
+                    f"the state of '{name}' is sharded over ranks {owner.comm.members}, and "
                     "process_group lacks some of them"
                 )
 
-    def items(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, Part | bytes]:
+    def items(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, LocalTensor | bytes]:
         varying = {
             key
             for key, own in self.checksums.items()
             if any(others.get(key, own) != own for others in checksums_by_rank)
         }
-        unjoinable = {
+        ungatherable = {
             name: (held.order, held.start, held.stop)
             for name, (_, state, held) in self._state.items()
             if held is not None
             and (self._outline_key(name) in varying or any(map(_tensors.is_opaque, state.values())))
         }
-        items: dict[str, Part | bytes] = {}
+        items: dict[str, LocalTensor | bytes] = {}
 
         def leaf(
-            kind: str, name: str, suffix: str, value: Any, held: Slice | None
+            kind: str, name: str, suffix: str, value: Any, held: Shard | None
         ) -> dict[str, Any]:
             if not _is_stored_apart(value):
                 return {"value": value}
-            mine = f"rank{self._party.rank}/" if self._keys[name] in varying else ""
+            mine = f"rank{self._group.rank}/" if self._keys[name] in varying else ""
             key = f"{kind}/{mine}{self._keys[name]}{suffix}"
             opaque = kind == "optimizer" and _tensors.is_opaque(value)
-            items[key] = _to_bytes(value) if opaque else Part(value.detach(), held)
+            items[key] = _to_bytes(value) if opaque else LocalTensor(value.detach(), held)
             return {"key": key}
 
         def entry(name: str, key: Any) -> dict[str, Any]:
             param, state, held = self._state[name]
             value = state[key]
-            if name in unjoinable:
+            if name in ungatherable:
                 return {"value": value}
             if _state.is_per_element(key, value, param, held):
                 return leaf("optimizer", name, f"/{key}", value, held) | {"per_element": True}
@@ -215,7 +217,7 @@ class Contents:
                 and (self._keys[name] in varying or name in self._in_subgroups)
             ],
             "optimizer": self._optimizer
-            and self._optimizer | {"state": state, "unjoinable": unjoinable},
+            and self._optimizer | {"state": state, "unjoinable": ungatherable},
             "extra": self._extra,
         }
-        return items | {index_key(self._party.rank): _to_bytes(index)}
+        return items | {index_key(self._group.rank): _to_bytes(index)}

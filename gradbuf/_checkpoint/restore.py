@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from gradbuf._buffers.shard import Shard
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
-from gradbuf._checkpoint.parts import Part
-from gradbuf._checkpoint.party import Party
-from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors, _terms
+from gradbuf._checkpoint.group import CheckpointGroup
+from gradbuf._checkpoint.local_tensor import LocalTensor
+from gradbuf.optim import _fingerprint, _state, _tensors
 from gradbuf.optim._stored import StoredOptimizer
 
 if TYPE_CHECKING:
@@ -41,30 +41,30 @@ def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) ->
             raise ValueError(f"{has} has '{min(only)}'{more}, which {lacks} lacks")
 
 
-class Staged:
-    def __init__(self, party: Party, manifest: Manifest, reader: Reader) -> None:
-        for axis in manifest.sizes | party.sizes:
-            saved, ours = manifest.sizes.get(axis, 1), party.sizes.get(axis, 1)
+class Restorer:
+    def __init__(self, group: CheckpointGroup, manifest: Manifest, reader: Reader) -> None:
+        for axis in manifest.sizes | group.sizes:
+            saved, ours = manifest.sizes.get(axis, 1), group.sizes.get(axis, 1)
             if saved != ours:
                 raise ValueError(
                     f"the checkpoint was saved with {axis}={saved}, and this run has "
                     f"{axis}={ours}. Only the number of data-parallel ranks may change. Wrap a "
                     "split model, with its parallel_groups, before you load it"
                 )
-        same_world = len(manifest.ranks) == party.world
-        if party.coordinates not in manifest.ranks:
-            raise ValueError(f"the checkpoint lacks this rank's part, {party.coordinates}")
-        same_world = same_world and manifest.ranks[party.rank] == party.coordinates
-        source = party.rank if same_world else manifest.ranks.index(party.coordinates)
+        same_world = len(manifest.ranks) == group.world
+        if group.coordinates not in manifest.ranks:
+            raise ValueError(f"the checkpoint lacks this rank's part, {group.coordinates}")
+        same_world = same_world and manifest.ranks[group.rank] == group.coordinates
+        source = group.rank if same_world else manifest.ranks.index(group.coordinates)
         self._index = contents.from_bytes(reader.read_bytes(contents.index_key(source)))
         if self._index["rank_local"] and not same_world:
             raise ValueError(
                 f"'{self._index['rank_local'][0]}' differs between the {len(manifest.ranks)} ranks "
-                f"that saved it, so {party.world} cannot load it"
+                f"that saved it, so {group.world} cannot load it"
             )
         self.extra = self._index["extra"]
         self._reader = reader
-        self._parts: dict[str, Part] = {}
+        self._tensors: dict[str, LocalTensor] = {}
         self.model_state: dict[str, Any] = {}
         self.optimizer_state: dict[str, Any] = {}
 
@@ -72,10 +72,10 @@ class Staged:
         self._plan_model(model)
         if optimizer is not None:
             self._plan_optimizer(model, optimizer)
-        self._reader.fill(self._parts)
+        self._reader.fill(self._tensors)
 
-    def _stage(
-        self, leaf: dict[str, Any], like: torch.Tensor | None = None, wanted: Slice | None = None
+    def _plan_leaf(
+        self, leaf: dict[str, Any], like: torch.Tensor | None = None, wanted: Shard | None = None
     ) -> Any:
         if "value" in leaf:
             return leaf["value"]
@@ -87,10 +87,10 @@ class Staged:
             tensor = torch.empty(
                 shape if wanted is None else (wanted.numel,), dtype=dtype, device="cpu"
             )
-        self._parts[leaf["key"]] = Part(tensor, wanted)
+        self._tensors[leaf["key"]] = LocalTensor(tensor, wanted)
         return tensor
 
-    def _stage_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Slice | None) -> Any:
+    def _plan_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Shard | None) -> Any:
         """The metadata does not tell if an entry in one piece has a class of its own."""
         if "value" in leaf:
             return leaf["value"]
@@ -101,7 +101,7 @@ class Staged:
         elif wanted is None or wanted.numel > 0:
             data = self._reader.read_if_in_one_piece(key)
         if data is None:
-            return self._stage(leaf, param, wanted) if per_element else self._stage(leaf)
+            return self._plan_leaf(leaf, param, wanted) if per_element else self._plan_leaf(leaf)
         value = contents.from_bytes(data)
         if wanted is not None:
             _state.check_cuttable("the checkpoint", {key: value})
@@ -128,7 +128,7 @@ class Staged:
                         f"'{name}' is {dtype} of shape {tuple(shape)} in the checkpoint, and "
                         f"{ours.dtype} of shape {tuple(ours.shape)} in the model"
                     )
-            self.model_state[key] = self._stage(leaf)
+            self.model_state[key] = self._plan_leaf(leaf)
 
     def _plan_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved = self._index["optimizer"]
@@ -139,7 +139,9 @@ class Staged:
         self._check_groups(named, names.algorithms(optimizer))
         groups, states = [], dict(saved["other_state"])
         numbers = itertools.count()
-        left_out = _terms.IMPLEMENTATION if ours else (*_terms.IMPLEMENTATION, _state.EXTRAS)
+        left_out = (
+            _fingerprint.IMPLEMENTATION if ours else (*_fingerprint.IMPLEMENTATION, _state.EXTRAS)
+        )
         for group, own, saved_group in zip(
             optimizer.param_groups, named, saved["groups"], strict=True
         ):
@@ -150,19 +152,19 @@ class Staged:
                 wanted = (
                     optimizer._slice_of(param) if isinstance(optimizer, StoredOptimizer) else None
                 )
-                self._check_same_slice(name, wanted)
+                self._check_same_shard(name, wanted)
                 state = {
-                    key: self._stage_entry(leaf, param, wanted)
+                    key: self._plan_entry(leaf, param, wanted)
                     for key, leaf in saved["state"].get(name, {}).items()
                     if ours or key != _state.MASTER
                 }
                 if state:
-                    states[index] = _state.with_sliced_keys(state, param, wanted)
+                    states[index] = _state.with_shard_keys(state, param, wanted)
         self.optimizer_state = {"state": states, "param_groups": groups}
         if isinstance(optimizer, StoredOptimizer):
             optimizer._match(self.optimizer_state)
 
-    def _check_same_slice(self, name: str, wanted: Slice | None) -> None:
+    def _check_same_shard(self, name: str, wanted: Shard | None) -> None:
         saved = self._index["optimizer"].get("unjoinable", {}).get(name)
         if saved is not None and (
             wanted is None or saved != (wanted.order, wanted.start, wanted.stop)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata, planner, planner_helpers
 
-from gradbuf._checkpoint.parts import Part
+from gradbuf._checkpoint.local_tensor import LocalTensor
 
 # The default planners would take the items for nested state.
 _FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
@@ -27,10 +27,12 @@ def _chunk(corner: torch.Size, box: torch.Tensor) -> metadata.ChunkStorageMetada
 class _SavePlanner(dcp.DefaultSavePlanner):
     """Boxes that several ranks hold are written by one of them."""
 
-    def __init__(self, items: dict[str, Part | bytes]) -> None:
+    def __init__(self, items: dict[str, LocalTensor | bytes]) -> None:
         super().__init__(**_FLAT)
         self._items = items
-        self._boxes = {key: item.boxes() for key, item in items.items() if isinstance(item, Part)}
+        self._boxes = {
+            key: item.boxes() for key, item in items.items() if isinstance(item, LocalTensor)
+        }
 
     def create_local_plan(self) -> planner.SavePlan:
         writes = []
@@ -58,9 +60,9 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, parts: dict[str, Part]) -> None:
+    def __init__(self, tensors: dict[str, LocalTensor]) -> None:
         super().__init__(**_FLAT)
-        self._boxes = {key: part.boxes() for key, part in parts.items()}
+        self._boxes = {key: local.boxes() for key, local in tensors.items()}
         self.bytes = b""
 
     def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
@@ -83,7 +85,9 @@ def _plain_errors() -> Iterator[None]:
         raise RuntimeError(f"rank {rank} could not write its part: {cause!r}") from None
 
 
-def write(data: Path, items: dict[str, Part | bytes], group: dist.ProcessGroup | None) -> None:
+def write(
+    data: Path, items: dict[str, LocalTensor | bytes], group: dist.ProcessGroup | None
+) -> None:
     alone = group is None or group.size() == 1
     with _plain_errors(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -132,12 +136,12 @@ class Reader:
         self._run([planner.ReadItem(kind, index, nowhere, index, nowhere, nowhere)], destination)
         return destination.bytes
 
-    def fill(self, parts: dict[str, Part]) -> None:
+    def fill(self, tensors: dict[str, LocalTensor]) -> None:
         reads = []
-        for key, part in parts.items():
-            chunks = [_chunk(corner, box) for corner, box in part.boxes().items() if box.numel()]
+        for key, local in tensors.items():
+            chunks = [_chunk(corner, box) for corner, box in local.boxes().items() if box.numel()]
             found = planner_helpers.create_read_items_for_chunk_list(key, self._stored(key), chunks)
-            if sum(read.lengths.numel() for read in found) != part.tensor.numel():
+            if sum(read.lengths.numel() for read in found) != local.tensor.numel():
                 raise RuntimeError(f"the checkpoint has only part of '{key}'")
             reads += found
-        self._run(reads, _LoadPlanner(parts))
+        self._run(reads, _LoadPlanner(tensors))

@@ -10,7 +10,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from gradbuf._ddp import DistributedDataParallel
+from gradbuf._ddp.wrapper import DistributedDataParallel
 from gradbuf.integrations import _lightning_shared, _routing
 from gradbuf.optim._base import MainGradOptimizer
 

@@ -22,15 +22,17 @@ def bare(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-class _Scaler(_routing.HostScaler):
+class _Scaler(_routing.FrameworkScaler):
     def unscale_(self, optimizer: Optimizer) -> None:
         super().unscale_(bare(optimizer))
 
 
 def route_scaler(plugin: Any) -> None:
     scaler = getattr(plugin, "scaler", None)
-    if isinstance(scaler, torch.amp.GradScaler) and not isinstance(scaler, _routing.HostScaler):
-        plugin.scaler = _routing.HostScaler.replacing(scaler)
+    if isinstance(scaler, torch.amp.GradScaler) and not isinstance(
+        scaler, _routing.FrameworkScaler
+    ):
+        plugin.scaler = _routing.FrameworkScaler.replacing(scaler)
         # One state, so that whoever holds the original sees the scale change.
         plugin.scaler.__class__, plugin.scaler.__dict__ = _Scaler, vars(scaler)
 
@@ -38,6 +40,6 @@ def route_scaler(plugin: Any) -> None:
 def params_to_clip(plugin: Any, optimizer: MainGradOptimizer) -> list[torch.Tensor]:
     """Also tells the optimizer the plugin's loss scale, which the limit does not include."""
     route_scaler(plugin)
-    if isinstance(getattr(plugin, "scaler", None), _routing.HostScaler):
+    if isinstance(getattr(plugin, "scaler", None), _routing.FrameworkScaler):
         plugin.scaler.unscale_(optimizer)
     return list(plugin.main_params(optimizer))

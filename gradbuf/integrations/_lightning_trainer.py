@@ -14,8 +14,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.optim import Optimizer
 
-from gradbuf import _engine
-from gradbuf._ddp import DistributedDataParallel
+from gradbuf._ddp.wrapper import DistributedDataParallel
+from gradbuf._engine.engine import close_family
 from gradbuf.integrations import _lightning_shared, _routing
 from gradbuf.optim import _state
 from gradbuf.optim._base import MainGradOptimizer
@@ -41,11 +41,11 @@ def _whole_state_after_teardown(optimizer: MainGradOptimizer) -> dict[str, Any]:
         if index not in saved["state"]:
             continue
         state, held = _state.with_plain_keys(saved["state"][index], param)
-        piece = optimizer._binding.pieces.get(id(param))
-        _state.check_slice(f"parameter {index}", held, piece.slice if piece else None)
+        local = optimizer._binding.local_params.get(id(param))
+        _state.check_shard(f"parameter {index}", held, local.shard if local else None)
         for key, value in state.items():
-            if piece and held and _state.is_per_element(key, value, param, held):
-                state[key] = _state.gathered(value, held, piece.engine).cpu()
+            if local and held and _state.is_per_element(key, value, param, held):
+                state[key] = _state.gathered(value, held, local.engine).cpu()
         saved["state"][index] = state
     return saved
 
@@ -102,7 +102,7 @@ class GradbufStrategy(DDPStrategy):
             # Since the wrapper's forward began, the step may have zeroed gradients, whose slots
             # must be cleared before a layer adds into them.
             for engine in self.model._engines():
-                engine.channel.sequencer.prepare_forward(engine.reducer)
+                engine.comm.sequencer.prepare_forward(engine.reducer)
         super().pre_backward(closure_loss)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
@@ -135,6 +135,6 @@ class GradbufStrategy(DDPStrategy):
         try:
             # Lightning moves the weights to the CPU next, and a traceback may keep the wrapper.
             if isinstance(self.model, DistributedDataParallel) and self.model._engine is not None:
-                _engine.close_family(self.model._engine)
+                close_family(self.model._engine)
         finally:
             super().teardown()

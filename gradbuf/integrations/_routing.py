@@ -14,7 +14,7 @@ import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from gradbuf import _engine
+from gradbuf._engine.engine import Engine, owner_of
 from gradbuf.optim._base import MainGradOptimizer
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
@@ -39,14 +39,14 @@ def _stepping(
 
 def _true_gradients(
     optimizers: Iterable[Optimizer], params: list[torch.Tensor]
-) -> dict[_engine.Engine | None, list[torch.Tensor]]:
+) -> dict[Engine | None, list[torch.Tensor]]:
     """This rank's shards by their engine, and whole gradients under None."""
     for optimizer in _stepping(optimizers, params):
         optimizer._catch_up_with_clipping()
         optimizer._unscale_now()
-    found: dict[_engine.Engine | None, list[torch.Tensor]] = collections.defaultdict(list)
+    found: dict[Engine | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
-        engine = _engine.owner_of(param)
+        engine = owner_of(param)
         # A `.grad` from before the optimizer met its wrapper looks whole, and is a shard too.
         if param.grad is not None and engine is not None and engine.reducer.sharded:
             found[engine].append(engine.buffer.owned[engine.slots[id(param)]].data)
@@ -55,19 +55,17 @@ def _true_gradients(
     return found
 
 
-def _norms_by_rank(
-    engine: _engine.Engine, shards: list[torch.Tensor], norm_type: float
-) -> torch.Tensor:
-    norms = shards[0].new_zeros(engine.channel.world)
+def _norms_by_rank(engine: Engine, shards: list[torch.Tensor], norm_type: float) -> torch.Tensor:
+    norms = shards[0].new_zeros(engine.comm.world)
     if filled := [shard for shard in shards if shard.numel() > 0]:
-        norms[engine.channel.rank] = torch.nn.utils.get_total_norm(filled, norm_type)
-    engine.channel.sequencer.wait(engine.channel.sequencer.sum(norms))
+        norms[engine.comm.rank] = torch.nn.utils.get_total_norm(filled, norm_type)
+    engine.comm.sequencer.wait(engine.comm.sequencer.sum(norms))
     return norms
 
 
 def _split_across_ranks(params: list[torch.Tensor]) -> bool:
-    settings = (engine.settings for engine in filter(None, set(map(_engine.owner_of, params))))
-    return any(s.place.splits_model or s.place.expert[1] > 1 for s in settings)
+    settings = (engine.settings for engine in filter(None, set(map(owner_of, params))))
+    return any(s.position.splits_model or s.position.expert[1] > 1 for s in settings)
 
 
 @torch.no_grad()
@@ -152,19 +150,19 @@ def whole_state(optimizer: Optimizer) -> dict[str, Any]:
     return optimizer.state_dict()
 
 
-class HostScaler(torch.amp.GradScaler):
+class FrameworkScaler(torch.amp.GradScaler):
     """A host's GradScaler. It lends its scale to gradbuf's optimizers, which report overflows."""
 
     @staticmethod
-    def replacing(scaler: torch.amp.GradScaler) -> HostScaler:
-        if isinstance(scaler, HostScaler):
+    def replacing(scaler: torch.amp.GradScaler) -> FrameworkScaler:
+        if isinstance(scaler, FrameworkScaler):
             return scaler
         if type(scaler).step is not torch.amp.GradScaler.step:
             raise ValueError(
                 f"gradbuf: the loss scaler {type(scaler).__name__} is not supported. Use "
                 "torch.amp.GradScaler."
             )
-        routed = HostScaler.__new__(HostScaler)
+        routed = FrameworkScaler.__new__(FrameworkScaler)
         vars(routed).update(vars(scaler))
         return routed
 

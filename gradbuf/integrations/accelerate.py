@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gradbuf._ddp import DistributedDataParallel
-from gradbuf.integrations import _hosts, _routing
+from gradbuf._ddp.wrapper import DistributedDataParallel
+from gradbuf.integrations import _frameworks, _routing
 from gradbuf.optim._base import MainGradOptimizer
 
-_hosts.require("accelerate", (1, 16), (2,), "accelerate")
+_frameworks.require("accelerate", (1, 16), (2,), "accelerate")
 
 import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
@@ -127,7 +127,7 @@ class Accelerator(accelerate.Accelerator):
 
     @scaler.setter
     def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
-        self.__dict__["scaler"] = scaler and _routing.HostScaler.replacing(scaler)
+        self.__dict__["scaler"] = scaler and _routing.FrameworkScaler.replacing(scaler)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

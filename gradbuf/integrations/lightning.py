@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradbuf.integrations import _hosts
+from gradbuf.integrations import _frameworks
 
-_hosts.require("lightning", (2, 6), (3,), "lightning")
+_frameworks.require("lightning", (2, 6), (3,), "lightning")
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY as _FABRIC_REGISTRY  # noqa: E402
 from lightning.pytorch.strategies import StrategyRegistry as _TRAINER_REGISTRY  # noqa: E402

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from gradbuf.integrations import _hosts, _routing
+from gradbuf.integrations import _frameworks, _routing
 
-_hosts.require("transformers", (5, 27), (6,), "transformers")
-_hosts.require("accelerate", (1, 16), (2,), "transformers")
+_frameworks.require("transformers", (5, 27), (6,), "transformers")
+_frameworks.require("accelerate", (1, 16), (2,), "transformers")
 
 import accelerate  # noqa: E402
 import transformers  # noqa: E402

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from gradbuf import _C, _arguments
+from gradbuf import _C
+from gradbuf._ddp import arguments
+from gradbuf.kernels import step_kernels
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
-from gradbuf.optim import _kernels, _state, _terms
+from gradbuf.optim import _fingerprint, _state
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
-from gradbuf.optim._binding import Piece
+from gradbuf.optim._binding import LocalParam
+from gradbuf.optim._decision import StepDecision, Tokens
 from gradbuf.optim._scaler import LossScale
-from gradbuf.optim._verdict import Tokens, Verdict
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -26,7 +28,7 @@ def _settings_of(group: dict[str, Any]) -> list[Any]:
 
 
 def _check_settings(group: dict[str, Any]) -> None:
-    _arguments.as_flag("maximize", group.get("maximize"))
+    arguments.as_flag("maximize", group.get("maximize"))
     if group.get("amsgrad"):
         raise ValueError(
             "gradbuf: AdamW has no amsgrad. Use MixedPrecisionOptimizer(torch.optim.AdamW(...))."
@@ -81,7 +83,7 @@ class AdamW(MainGradOptimizer):
             "decoupled_weight_decay": True,
         }
         listed: Any = params if torch.is_tensor(params) else list(params)
-        with _terms.checking_arguments(listed):
+        with _fingerprint.checking_arguments(listed):
             super().__init__(listed, defaults)
             self._configure(
                 max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather)
@@ -97,7 +99,7 @@ class AdamW(MainGradOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             _check_settings(self.defaults | param_group)
-            _terms.check_no_options_in(param_group, self.defaults)
+            _fingerprint.check_no_options_in(param_group, self.defaults)
         super().add_param_group(param_group)
 
     def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -131,15 +133,15 @@ class AdamW(MainGradOptimizer):
         self._step(tokens)
         return loss
 
-    def _update(self, work: Work, verdict: Verdict) -> None:
-        device = verdict.proceed.device
-        states = [self.state[piece.param] for _, piece in work]
+    def _update(self, work: Work, decision: StepDecision) -> None:
+        device = decision.proceed.device
+        states = [self.state[local.param] for _, local in work]
         rows = []
-        for (_, piece), state in zip(work, states, strict=True):
-            weight, get = piece.weight, state.get
+        for (_, local), state in zip(work, states, strict=True):
+            weight, get = local.weight, state.get
             rows.append(
                 AdamRow(
-                    piece.grad,
+                    local.grad,
                     weight,
                     get(_state.MASTER, weight),
                     get("exp_avg"),
@@ -157,24 +159,24 @@ class AdamW(MainGradOptimizer):
             by_dtype[row.weight.dtype].append(index)
         counters = self._step_indices(work, states, device)
         places = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
-        proceed = verdict.proceed.float()
-        coefficients = self._advance(places, proceed, verdict.factor)
+        proceed = decision.proceed.float()
+        coefficients = self._advance(places, proceed, decision.factor)
 
-        kernels = _kernels.select(device)
+        kernels = step_kernels.select(device)
         parts = coefficients.split([len(indices) for indices in by_dtype.values()])
         for indices, part in zip(by_dtype.values(), parts, strict=True):
             kernels.adamw([rows[index] for index in indices], part, proceed)
         for weight, dense in copied:
             weight.copy_(dense)
 
-    def _fit_row(self, piece: Piece, state: dict[str, Any]) -> AdamRow:
+    def _fit_row(self, local: LocalParam, state: dict[str, Any]) -> AdamRow:
         """Makes state that is missing, and converts what was loaded, moved or left behind."""
-        master = _state.master_of(piece, state)
-        grad, weight = piece.grad, _state.dense_weight(piece.weight, piece.grad)
+        master = _state.master_of(local, state)
+        grad, weight = local.grad, _state.dense_weight(local.weight, local.grad)
         for key in _MOMENTS:
             if not _state.fits(state.get(key), grad):
                 zeros = grad.new_zeros(()).expand(grad.shape)
-                state[key] = _state.laid_out(state.get(key, zeros), piece, key)
+                state[key] = _state.laid_out(state.get(key, zeros), local, key)
         master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 
@@ -188,8 +190,8 @@ class AdamW(MainGradOptimizer):
             self._steps = torch.zeros(len(ids), dtype=torch.float32, device=device)
             self._step_views = dict(zip(ids, enumerate(self._steps.unbind()), strict=True))
         indices = []
-        for (_, piece), state in zip(work, states, strict=True):
-            index, view = self._step_views[id(piece.param)]
+        for (_, local), state in zip(work, states, strict=True):
+            index, view = self._step_views[id(local.param)]
             if (count := state.get("step", 0)) is not view:
                 on_device = torch.is_tensor(count) and count.device == device
                 state["step"] = view.copy_(count) if on_device else view.fill_(float(count))
@@ -217,10 +219,10 @@ class AdamW(MainGradOptimizer):
             for row, values in enumerate(settings)
         ]
         # In fp32, 1 - 0.999 is off by 1e-5 of itself.
-        table = _kernels.upload(local, torch.float64, device)
+        table = step_kernels.upload(local, torch.float64, device)
         for cell, value in remote.items():
             table[cell].copy_(value.reshape(()))
-        groups, indices = _kernels.upload(places, torch.int64, device).unbind(1)
+        groups, indices = step_kernels.upload(places, torch.int64, device).unbind(1)
         steps = self._steps.index_select(0, indices) + proceed
         self._steps.scatter_(0, indices, steps)
         lr, beta1, beta2, eps, weight_decay, sign = table.index_select(0, groups).unbind(1)

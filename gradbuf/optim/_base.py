@@ -13,19 +13,22 @@ from typing import Any
 
 import torch
 
-from gradbuf import _arguments, _devices, _engine, _stall
-from gradbuf._engine import Engine
-from gradbuf.optim import _kernels, _parts, _reslice, _scalings, _terms, _verdict
-from gradbuf.optim._binding import Binding, Piece, Seen
+from gradbuf import _devices
+from gradbuf._comm import stall
+from gradbuf._ddp import arguments
+from gradbuf._engine.engine import Engine, all_optimizers, finish
+from gradbuf.kernels import step_kernels
+from gradbuf.optim import _decision, _fingerprint, _model_parts, _reshard, _scalings
+from gradbuf.optim._binding import Binding, EngineCounts, LocalParam
+from gradbuf.optim._decision import StepDecision, Tokens
 from gradbuf.optim._scaler import LossScale, Scaler, check_positive
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._stored import StoredOptimizer
-from gradbuf.optim._verdict import Tokens, Verdict
 
 _numbers = itertools.count()
 _STEP = "optimizer.step()"
 
-Work = list[tuple[int, Piece]]
+Work = list[tuple[int, LocalParam]]
 """The pieces to update, each with the number of its group."""
 
 
@@ -38,7 +41,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("unused_as_zero", "shard", "overlap_gather"):
-            vars(self)[name] = _arguments.as_flag(name, vars(self)[name])
+            vars(self)[name] = arguments.as_flag(name, vars(self)[name])
 
 
 @dataclass
@@ -49,7 +52,7 @@ class Requests:
     """A host's loss scale."""
     max_norm: float | None = None
     unscaled: bool = False
-    since: list[Seen] | None = None
+    since: list[EngineCounts] | None = None
     """The wrappers' counts when `max_norm` or `unscaled` was set. Both are of those gradients."""
 
 
@@ -63,7 +66,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._options = options
         self._held = {}
         for number, group in enumerate(self.param_groups):
-            _terms.check_no_options_in(group, self._defaults_of(number))
+            _fingerprint.check_no_options_in(group, self._defaults_of(number))
 
     def _set_up(self) -> None:
         self._start(skipped_steps=0)
@@ -73,8 +76,8 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def _start(self, skipped_steps: int) -> None:
         """Makes what a copy of the optimizer does not take along."""
         self._binding = Binding(self, self._options.shard)
-        _engine.all_optimizers[next(_numbers)] = self
-        self._last: Verdict | None = None
+        all_optimizers[next(_numbers)] = self
+        self._last: StepDecision | None = None
         self._requests = Requests()
         self.scaler._optimizer = weakref.ref(self)
         self._restart_skips(skipped_steps)
@@ -89,9 +92,9 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _meet(self, engine: Engine, params: list[torch.Tensor]) -> None:
         """Collective. The engine is new to this optimizer, and has these of its parameters."""
-        if self._options.shard and (sliced := [param for param in params if param in self._held]):
+        if self._options.shard and (sharded := [param for param in params if param in self._held]):
             with self._on_device():
-                _reslice.reslice(engine, sliced, self.state, self._held)
+                _reshard.reshard(engine, sharded, self.state, self._held)
 
     def _restart_skips(self, total: int) -> None:
         self._skips = Skips(total)
@@ -133,7 +136,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             engine.end_aborted_step()
 
     @abc.abstractmethod
-    def _update(self, work: Work, verdict: Verdict) -> None:
+    def _update(self, work: Work, decision: StepDecision) -> None:
         """Changes the pieces' weights and state if the verdict says so."""
 
     def _finish_sync(self, call: str) -> tuple[bool, bool]:
@@ -145,27 +148,30 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         if not self._meets_abort():
             for engine in binding.engines:
                 engine.reducer.sync_next_backward |= engine.steps.owes_sync(self)
-            with _stall.during(call):
-                joined = _engine.finish(binding.engines)
+            with stall.during(call):
+                joined = finish(binding.engines)
         aborted = self._meets_abort()
         if not self._alone(aborted) and binding.bind() and not aborted:
             # A 16-bit `.grad` that stayed would later undo what is now done to `main_grad`.
             for engine in binding.engines:
-                engine.channel.sequencer.catch_up_with_grad(engine.reducer)
+                engine.comm.sequencer.catch_up_with_grad(engine.reducer)
         self._check_requests()
         return aborted, joined
 
     def _alone(self, aborted: bool) -> bool:
         # The rank that aborted need not come here, unless other groups hold part of the model.
-        return aborted and not self._binding.widest.settings.place.splits_model
+        return aborted and not self._binding.widest.settings.position.splits_model
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         with torch.no_grad(), _devices.made_current(self._binding.widest.inventory.device):
             yield
 
-    def _counts(self) -> list[Seen]:
-        return [Seen(e.reducer.backwards, e.abort.count) for e in self._binding.current_engines()]
+    def _counts(self) -> list[EngineCounts]:
+        return [
+            EngineCounts(e.reducer.backwards, e.abort.count)
+            for e in self._binding.current_engines()
+        ]
 
     def _check_requests(self) -> None:
         """Drops what was asked of gradients that an abort has since dropped."""
@@ -190,10 +196,10 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _multiply_gradients(self, factor: torch.Tensor) -> None:
         # Through `.data`, these writes do not look like a layer's.
-        pieces = [piece for _, piece in self._pieces_to_update()]
-        grads = [piece.grad.data for piece in pieces]
+        local_params = [local for _, local in self._pieces_to_update()]
+        grads = [local.grad.data for local in local_params]
         # After create_graph=True `.grad` is a copy, from which the next sync would start.
-        copies = (piece.param.grad for piece in pieces)
+        copies = (local.param.grad for local in local_params)
         grads += [grad.data for grad in copies if grad is not None and grad.requires_grad]
         if grads:
             torch._foreach_mul_(grads, factor)
@@ -217,7 +223,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         call = "clip_grad_norm_() as the others did"
         self._check_scale()
         aborted, joined = self._finish_sync(call)
-        with self._on_device(), _stall.during(call):
+        with self._on_device(), stall.during(call):
             work = [] if aborted else list(self._pieces_to_update())
             return self._judge(work, None, aborted, joined).norm
 
@@ -248,24 +254,26 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _judge(
         self, work: Work, tokens: Tokens, aborted: bool, joined: bool, refused: bool = False
-    ) -> Verdict:
+    ) -> StepDecision:
         engine, unscale = self._binding.widest, self._unscale_factor()
-        kernels = _kernels.select(engine.inventory.device)
-        pieces = [piece for _, piece in work]
-        message = _verdict.measure(pieces, kernels, engine, unscale, tokens, aborted, refused)
-        if engine.settings.place.splits_model:
+        kernels = step_kernels.select(engine.inventory.device)
+        local_params = [local for _, local in work]
+        message = _decision.measure(
+            local_params, kernels, engine, unscale, tokens, aborted, refused
+        )
+        if engine.settings.position.splits_model:
             message = torch.cat([message, self._part().message(engine)])
         if joined:
             # Joined ranks answer syncs only. Unsharded, every rank's share is the same.
-            message *= engine.channel.world
+            message *= engine.comm.world
         elif not self._alone(aborted):
-            _verdict.share(message, engine)
+            _decision.share(message, engine)
         limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
-        return _verdict.decide(message, engine, unscale, min(limits, default=None))
+        return _decision.decide(message, engine, unscale, min(limits, default=None))
 
-    def _part(self) -> _parts.Part:
+    def _part(self) -> _model_parts.ModelPart:
         engines = self._binding.engines
-        return _parts.Part(
+        return _model_parts.ModelPart(
             loss_scale=repr(self.scaler._setting),
             settings=self._binding.settings_without_names(),
             needs_scaling=self.scaler.is_enabled() and any(map(self._had_backward, engines)),
@@ -274,9 +282,9 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _objection(self, tokens: Tokens) -> Exception | None:
         try:
-            _verdict.check_tokens(tokens)
+            _decision.check_tokens(tokens)
             for number, group in enumerate(self.param_groups):
-                _terms.check_no_options_in(group, self._defaults_of(number))
+                _fingerprint.check_no_options_in(group, self._defaults_of(number))
             self._check_scale()
         except (ValueError, RuntimeError) as error:
             return error
@@ -298,9 +306,11 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                 engine.reducer.step_terms = 0
         for engine in () if aborted else dense:
             if engine.reducer.step_terms_differ:
-                facts = binding.step_facts(engine, extra)
+                fingerprint = binding.step_facts(engine, extra)
                 difference = (
-                    None if joined else _terms.first_difference(engine, facts, f"call {_STEP}")
+                    None
+                    if joined
+                    else _fingerprint.first_difference(engine, fingerprint, f"call {_STEP}")
                 )
                 refusal = refusal or RuntimeError(
                     "gradbuf: the ranks would step differently, so none has: "
@@ -313,33 +323,33 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             )
         return aborted, joined, refusal
 
-    def _step(self, tokens: Tokens) -> Verdict:
+    def _step(self, tokens: Tokens) -> StepDecision:
         binding = self._binding
         aborted, joined, refusal = self._finish_and_compare(tokens)
-        with self._on_device(), _stall.during(_STEP):
+        with self._on_device(), stall.during(_STEP):
             if refusal is not None:
                 # The ranks with other parts of the model learn of it here.
                 self._judge([], None, aborted, joined, refused=True)
                 raise refusal
             work = [] if aborted else self._prepare()
-            verdict = self._last = self._judge(work, tokens, aborted, joined)
-            if verdict.refused.is_cpu and verdict.refused:
-                raise _verdict.Refusal(int(verdict.refused)).error("this step")
+            decision = self._last = self._judge(work, tokens, aborted, joined)
+            if decision.refused.is_cpu and decision.refused:
+                raise _decision.Refusal(int(decision.refused)).error("this step")
             self._requests = Requests()
             for member in binding.engines:
                 member.reducer.count_update()
                 member.note_step(self)
-                binding.seen[member] = Seen(member.reducer.backwards, member.abort.count)
-            pieces = [piece for _, piece in work]
+                binding.seen[member] = EngineCounts(member.reducer.backwards, member.abort.count)
+            local_params = [local for _, local in work]
             if work:
-                self._update(work, verdict)
-                torch.autograd.graph.increment_version([piece.param for piece in pieces])
+                self._update(work, decision)
+                torch.autograd.graph.increment_version([local.param for local in local_params])
             if not aborted:
-                self._gather(pieces)
-            self.scaler._update(verdict.overflowed, verdict.proceed)
-            self._skips.record(verdict)
+                self._gather(local_params)
+            self.scaler._update(decision.overflowed, decision.proceed)
+            self._skips.record(decision)
         self._skips.report()
-        return verdict
+        return decision
 
     def _had_backward(self, engine: Engine) -> bool:
         return engine.reducer.backwards != self._binding.seen[engine].backwards
@@ -364,25 +374,27 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             if engine.weights is not None:
                 engine.weights.adopt()
         work = list(self._pieces_to_update())
-        for number, piece in work if self._held or self._options.shard else ():
-            if self._held.get(piece.param) is not piece.slice:
-                self._hold(piece, self.param_groups[number])
+        for number, local in work if self._held or self._options.shard else ():
+            if self._held.get(local.param) is not local.shard:
+                self._hold(local, self.param_groups[number])
         return work
 
-    def _pieces_to_update(self) -> Iterator[tuple[int, Piece]]:
-        pieces, unused_as_zero = self._binding.pieces, self._options.unused_as_zero
+    def _pieces_to_update(self) -> Iterator[tuple[int, LocalParam]]:
+        local_params, unused_as_zero = self._binding.local_params, self._options.unused_as_zero
         for number, group in enumerate(self.param_groups):
             for param in group["params"]:
                 if param.grad is not None or (unused_as_zero and param.requires_grad):
-                    if (piece := pieces.get(id(param))) is not None:
-                        yield number, piece
+                    if (local := local_params.get(id(param))) is not None:
+                        yield number, local
 
-    def _gather(self, updated: list[Piece]) -> None:
+    def _gather(self, updated: list[LocalParam]) -> None:
         for engine in self._binding.engines:
             if engine.weights is not None:
                 # Not only the pieces that changed here: a rank may have set a `.grad` to None.
-                buckets = {p.bucket for p in self._binding.pieces.values() if p.engine is engine}
-                changed = {piece.slot for piece in updated if piece.engine is engine}
+                buckets = {
+                    p.bucket for p in self._binding.local_params.values() if p.engine is engine
+                }
+                changed = {local.slot for local in updated if local.engine is engine}
                 engine.weights.gather(buckets, changed, self._options.overlap_gather)
 
     def __getstate__(self) -> dict[str, Any]:

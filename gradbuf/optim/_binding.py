@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from gradbuf import _engine, _overlap
-from gradbuf._engine import Engine
-from gradbuf._slices import Slice
-from gradbuf.optim import _terms
+from gradbuf._buffers.aliasing import check_unshared_memory
+from gradbuf._buffers.shard import Shard
+from gradbuf._engine.engine import Engine, changes, owner_of
+from gradbuf.optim import _fingerprint
 
 if TYPE_CHECKING:
     from gradbuf.optim._base import MainGradOptimizer
 
 
 @dataclass(frozen=True)
-class Piece:
+class LocalParam:
     """A parameter, or this rank's slice of it. It holds no memory of the buffer's."""
 
     name: str
@@ -30,8 +30,8 @@ class Piece:
     engine: Engine
     slot: int
     bucket: int
-    slice: Slice | None
-    norm_share: float
+    shard: Shard | None
+    norm_weight: float
     """One over the number of ranks that count these elements."""
 
     @property
@@ -44,13 +44,15 @@ class Piece:
         return self.param if weights is None else weights.owned[self.slot]
 
 
-def _norm_share(engine: Engine, param: torch.Tensor) -> float:
+def _norm_weight(engine: Engine, param: torch.Tensor) -> float:
     # The attributes are Megatron's.
-    place = engine.settings.place
-    if place.pipeline[1] > 1 and getattr(param, "shared", False):
+    position = engine.settings.position
+    if position.pipeline[1] > 1 and getattr(param, "shared", False):
         return 0.0
-    copies = 1 if engine.reducer.sharded else engine.channel.world
-    return 1 / copies / (1 if getattr(param, "tensor_model_parallel", False) else place.tensor[1])
+    copies = 1 if engine.reducer.sharded else engine.comm.world
+    return (
+        1 / copies / (1 if getattr(param, "tensor_model_parallel", False) else position.tensor[1])
+    )
 
 
 def _name_in(engine: Engine, param: torch.Tensor) -> str:
@@ -58,7 +60,7 @@ def _name_in(engine: Engine, param: torch.Tensor) -> str:
 
 
 @dataclass
-class Seen:
+class EngineCounts:
     """A wrapper's counts when this optimizer was built or last stepped."""
 
     backwards: int = 0
@@ -79,9 +81,9 @@ class Binding:
         self.has_met_a_wrapper = False
         # With the other engines of the same wrappers, which finish their syncs together.
         self.engines: list[Engine] = []
-        self.seen: dict[Engine, Seen] = {}
+        self.seen: dict[Engine, EngineCounts] = {}
         # By the id of the parameter.
-        self.pieces: dict[int, Piece] = {}
+        self.local_params: dict[int, LocalParam] = {}
         # For each engine, the groups that have its parameters: their numbers and those names.
         self._groups: dict[Engine, dict[int, list[str]]] = {}
         self._contents: dict[Engine, int] = {}
@@ -102,15 +104,15 @@ class Binding:
     def find(self, params: Iterable[torch.Tensor], just_built: bool = False) -> None:
         """Not collective."""
         self._params = list(params)
-        now = (_engine.changes(), list(map(id, self._params)))
+        now = (changes(), list(map(id, self._params)))
         if now != self._found_at:
-            self._owners = [_engine.owner_of(param) for param in self._params]
+            self._owners = [owner_of(param) for param in self._params]
             families = (owner.family for owner in dict.fromkeys(self._owners) if owner)
             self.engines = list(dict.fromkeys(e for family in families for e in family))
             self.seen = {
-                e: Seen(e.reducer.backwards, e.abort.count)
+                e: EngineCounts(e.reducer.backwards, e.abort.count)
                 if just_built
-                else self.seen.get(e, Seen())
+                else self.seen.get(e, EngineCounts())
                 for e in self.engines
             }
             self._sort_into_groups()
@@ -127,23 +129,27 @@ class Binding:
             for names in groups.values():
                 names.sort()
         self._contents = {
-            engine: _terms.checksum(map(" ".join, groups.values()))
+            engine: _fingerprint.checksum(map(" ".join, groups.values()))
             for engine, groups in self._groups.items()
         }
 
     def _settings(self, engine: Engine, may_wait: bool) -> list[str]:
-        facts = self._owner._describe_options()
+        fingerprint = self._owner._describe_options()
         for number, names in self._groups[engine].items():
             group, label = self._owner.param_groups[number], f"the group of '{names[0]}'"
-            facts += _terms.settings_of(group, self._owner._defaults_of(number), label, may_wait)
-        return facts
+            fingerprint += _fingerprint.settings_of(
+                group, self._owner._defaults_of(number), label, may_wait
+            )
+        return fingerprint
 
     def settings_without_names(self) -> list[str]:
         """For ranks that hold other parameters. Experts, and sharding, are each rank's own."""
         owner = self._owner
         dense = (groups for engine, groups in self._groups.items() if not engine.settings.experts)
         settings = {
-            " ".join(_terms.settings_of(owner.param_groups[n], owner._defaults_of(n), "", False))
+            " ".join(
+                _fingerprint.settings_of(owner.param_groups[n], owner._defaults_of(n), "", False)
+            )
             for groups in dense
             for n in groups
         }
@@ -151,7 +157,9 @@ class Binding:
 
     def step_terms(self, engine: Engine, extra: str) -> int:
         """A checksum of step_facts()."""
-        return _terms.checksum([extra, str(self._contents[engine]), *self._settings(engine, False)])
+        return _fingerprint.checksum(
+            [extra, str(self._contents[engine]), *self._settings(engine, False)]
+        )
 
     def step_facts(self, engine: Engine, extra: str) -> list[str]:
         groups = self._groups[engine].values()
@@ -175,8 +183,8 @@ class Binding:
         """The engine whose groups include all the others'."""
 
         def reach(engine: Engine) -> tuple[int, int]:
-            place, world = engine.settings.place, engine.channel.world
-            return world * place.pipeline[1] * place.tensor[1], world
+            position, world = engine.settings.position, engine.comm.world
+            return world * position.pipeline[1] * position.tensor[1], world
 
         return max(self.engines, key=reach)
 
@@ -192,9 +200,9 @@ class Binding:
         for engine in used:
             self._check_fits(engine)
         named = [pair for engine in used for pair in self._named(engine)]
-        _overlap.check_unshared_memory(named, {id(param) for _, param in named})
+        check_unshared_memory(named, {id(param) for _, param in named})
         mine = {id(p): owner for p, owner in zip(self._params, self._owners, strict=True)}
-        self.pieces = {}
+        self.local_params = {}
         for engine in used:
             if self._shard:
                 engine.shard()
@@ -205,14 +213,14 @@ class Binding:
                     entry = engine.inventory.entries[slot]
                     if mine.get(id(entry.param)) is engine:
                         engine.buffer.use_fp32_grads([slot])
-                        self.pieces[id(entry.param)] = Piece(
+                        self.local_params[id(entry.param)] = LocalParam(
                             entry.name,
                             entry.param,
                             engine,
                             slot,
                             bucket,
-                            engine.buffer.slices.get(slot),
-                            _norm_share(engine, entry.param),
+                            engine.buffer.shards.get(slot),
+                            _norm_weight(engine, entry.param),
                         )
         self.find(self._params)
         self._bound_at = self._found_at
@@ -224,11 +232,11 @@ class Binding:
         return True
 
     def _warn_if_the_model_may_be_split(self) -> None:
-        channel = self.widest.channel
-        world = 1 if channel.parent() is None else dist.get_world_size()
-        if channel.world < world and self.widest.settings.place.other_parts is None:
+        comm = self.widest.comm
+        world = 1 if comm.parent() is None else dist.get_world_size()
+        if comm.world < world and self.widest.settings.position.other_parts is None:
             warnings.warn(
-                f"gradbuf: the wrapper's group has {channel.world} of the {world} ranks, and the "
+                f"gradbuf: the wrapper's group has {comm.world} of the {world} ranks, and the "
                 "optimizer's norm, clipping and skips cover only what those hold. Say where the "
                 "rest of the model is: wrap it with parallel_groups=gradbuf.ParallelGroups("
                 "data=..., tensor=..., pipeline=...), or with data= alone if it is whole.",
@@ -239,7 +247,7 @@ class Binding:
     def _warn_if_no_part_is_marked(self) -> None:
         params = (entry.param for engine in self.engines for entry in engine.inventory.entries)
         marked = (hasattr(param, "tensor_model_parallel") for param in params)
-        if self.widest.settings.place.tensor[1] > 1 and not any(marked):
+        if self.widest.settings.position.tensor[1] > 1 and not any(marked):
             warnings.warn(
                 "gradbuf: the model has a tensor group, but no parameter says whether it is "
                 "split, so the norm takes all for replicated. Set tensor_model_parallel = True on "
@@ -253,12 +261,14 @@ class Binding:
         return [(_name_in(engine, p), p) for p, owner in pairs if owner is engine]
 
     def _agree(self, engine: Engine) -> None:
-        engine.channel.sequencer.check_idle(engine.reducer, "Building an optimizer")
+        engine.comm.sequencer.check_idle(engine.reducer, "Building an optimizer")
         # A rank that has joined would not come. Each step compares the settings anyway.
         if not engine.joining:
-            facts = [f"parameter '{name}'" for name, _ in self._named(engine)]
-            facts += self._settings(engine, may_wait=True)
-            if difference := _terms.first_difference(engine, facts, _terms.BUILDING):
+            fingerprint = [f"parameter '{name}'" for name, _ in self._named(engine)]
+            fingerprint += self._settings(engine, may_wait=True)
+            if difference := _fingerprint.first_difference(
+                engine, fingerprint, _fingerprint.BUILDING
+            ):
                 raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
 
     def _check_fits(self, engine: Engine) -> None:
@@ -279,14 +289,17 @@ class Binding:
                 f"gradbuf: '{name}' is on {engine.inventory.device}, and other parameters are on "
                 f"{widest.inventory.device}. Give each device an optimizer of its own."
             )
-        if not set(engine.channel.members) <= set(widest.channel.members):
+        if not set(engine.comm.members) <= set(widest.comm.members):
             raise ValueError(
-                f"gradbuf: '{name}' is reduced over ranks {engine.channel.members} and other "
-                f"parameters over {widest.channel.members}, so no group can form their norm. Use "
+                f"gradbuf: '{name}' is reduced over ranks {engine.comm.members} and other "
+                f"parameters over {widest.comm.members}, so no group can form their norm. Use "
                 "one optimizer for each."
             )
-        place, whole = engine.settings.place, widest.settings.place
-        if whole.splits_model and (place.tensor, place.pipeline) != (whole.tensor, whole.pipeline):
+        position, whole = engine.settings.position, widest.settings.position
+        if whole.splits_model and (position.tensor, position.pipeline) != (
+            whole.tensor,
+            whole.pipeline,
+        ):
             raise ValueError(
                 f"gradbuf: the wrapper of '{name}' has other tensor or pipeline groups than that "
                 "of other parameters, so their norm is not known. Give all the same "

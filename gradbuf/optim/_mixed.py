@@ -14,14 +14,14 @@ import torch
 from torch import optim
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gradbuf import _arguments
+from gradbuf._ddp import arguments
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _loans, _methods, _packages, _state, _terms
+from gradbuf.optim import _fingerprint, _methods, _packages, _proxies, _state
 from gradbuf.optim._base import MainGradOptimizer, Options, Work
-from gradbuf.optim._binding import Piece
-from gradbuf.optim._loans import Loan
+from gradbuf.optim._binding import LocalParam
+from gradbuf.optim._decision import StepDecision, Tokens
+from gradbuf.optim._proxies import MasterProxy
 from gradbuf.optim._scaler import LossScale
-from gradbuf.optim._verdict import Tokens, Verdict
 
 # These treat each element by itself, so a slice gets the update that the whole would.
 _ELEMENTWISE = (
@@ -122,10 +122,10 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         elementwise: bool = False,
     ) -> None:
         self._inners = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        with _terms.checking_arguments(self._inners):
+        with _fingerprint.checking_arguments(self._inners):
             options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
             for inner in self._inners:
-                _check_inner(inner, options.shard, _arguments.as_flag("elementwise", elementwise))
+                _check_inner(inner, options.shard, arguments.as_flag("elementwise", elementwise))
             groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
             self._group_owners = [inner for inner, _ in groups]
             self._building = True
@@ -180,7 +180,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             return super().add_param_group(param_group)
         inner = self._inners[-1]
         if isinstance(param_group, dict):
-            _terms.check_no_options_in(param_group, inner.defaults)
+            _fingerprint.check_no_options_in(param_group, inner.defaults)
         # Helpers that it calls must see the parameters themselves.
         self._lending = True
         try:
@@ -216,7 +216,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 f"gradbuf: the saved state has {decoupled}={saved[decoupled]}, so it is not this "
                 f"{type(inner).__name__}'s."
             )
-        optional = (*_terms.IMPLEMENTATION, "maximize", decoupled)
+        optional = (*_fingerprint.IMPLEMENTATION, "maximize", decoupled)
         if missing := [key for key in inner.defaults if key not in (*saved, *optional)]:
             raise ValueError(
                 f"gradbuf: the saved state has no '{missing[0]}', so it is not "
@@ -260,29 +260,33 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 closure()
-        verdict = self._step(tokens)
-        if not verdict.proceed:
+        decision = self._step(tokens)
+        if not decision.proceed:
             self._skips.report(wait=True)
             return False, None, None
-        return True, float(verdict.norm), round(float(verdict.zeros))
+        return True, float(decision.norm), round(float(decision.zeros))
 
-    def _update(self, work: Work, verdict: Verdict) -> None:
-        if not verdict.proceed:
+    def _update(self, work: Work, decision: StepDecision) -> None:
+        if not decision.proceed:
             return
-        pieces = [piece for _, piece in work]
+        local_params = [local for _, local in work]
         # Through `.data`, these writes do not look like a layer's.
-        grads = [piece.grad.data for piece in pieces]
-        if verdict.factor != 1:
-            self._multiply_gradients(verdict.factor)
-        masters = [self._master(piece) for piece in pieces]
-        kernel = pieces[0].engine.backend.kernel
+        grads = [local.grad.data for local in local_params]
+        if decision.factor != 1:
+            self._multiply_gradients(decision.factor)
+        masters = [self._master(local) for local in local_params]
+        kernel = local_params[0].engine.grad_kernel.kernel
         narrow = [
-            (m, p.weight) for m, p in zip(masters, pieces, strict=True) if p.weight.dtype != m.dtype
+            (m, p.weight)
+            for m, p in zip(masters, local_params, strict=True)
+            if p.weight.dtype != m.dtype
         ]
         # A weight that is not its master's cast has been loaded or edited since the last step.
         dense = [(master, _state.dense_weight(weight, master)) for master, weight in narrow]
         kernel.run([(master, weight, Op.MERGE.value, 1) for master, weight in dense])
-        loans = [self._loan(p.param, m, g) for p, m, g in zip(pieces, masters, grads, strict=True)]
+        loans = [
+            self._loan(p.param, m, g) for p, m, g in zip(local_params, masters, grads, strict=True)
+        ]
         self._stepping = True
         try:
             with contextlib.ExitStack() as stack:
@@ -298,18 +302,20 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             if written is not weight:
                 weight.copy_(written)
 
-    def _master(self, piece: Piece) -> torch.Tensor:
-        master = _state.master_of(piece, self.state[piece.param])
-        return (piece.weight if master is None else master).detach()
+    def _master(self, local: LocalParam) -> torch.Tensor:
+        master = _state.master_of(local, self.state[local.param])
+        return (local.weight if master is None else master).detach()
 
-    def _loan(self, param: torch.Tensor, master: torch.Tensor, grad: torch.Tensor | None) -> Loan:
+    def _loan(
+        self, param: torch.Tensor, master: torch.Tensor, grad: torch.Tensor | None
+    ) -> MasterProxy:
         proxy = self._proxies.get(param)
         if proxy is None or proxy.device != master.device or proxy.dtype != master.dtype:
             proxy = self._proxies[param] = master.new_empty(0)
-        return Loan(param, proxy, master, grad)
+        return MasterProxy(param, proxy, master, grad)
 
     @contextlib.contextmanager
-    def _lend(self, loans: list[Loan]) -> Iterator[None]:
+    def _lend(self, loans: list[MasterProxy]) -> Iterator[None]:
         """Shows the optimizers masters in place of the parameters, and the state, for one call.
 
         At all other times their groups have the model's parameters, so that zero_grad() and a
@@ -330,7 +336,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             yield
         finally:
             self._lending = False
-            _loans.end(loans, self._inners)
+            _proxies.end(loans, self._inners)
             for (group, _), params in zip(places, originals, strict=True):
                 group["params"] = params
             for loan, inner in lent:
@@ -350,9 +356,9 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         grad_enabled = torch.is_grad_enabled()
         # No step could update a master that was made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
-            pieces = self._sliced_pieces()
+            local_params = self._sliced_pieces()
             params = (p for p in self._params() if p.requires_grad or self.state.get(p))
-            loans = [self._loan_of(param, pieces.get(param)) for param in params]
+            loans = [self._loan_of(param, local_params.get(param)) for param in params]
             writes = _methods.Writes()
             try:
                 with self._lend(loans), torch.set_grad_enabled(grad_enabled), writes:
@@ -361,23 +367,25 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 for loan in loans:
                     loan.pass_on_attributes()
                 written = [loan for loan in loans if loan.replaced or writes.touched(loan.master)]
-                self._publish(written, pieces, f"call the optimizer's {name}()")
+                self._publish(written, local_params, f"call the optimizer's {name}()")
 
-    def _publish(self, written: list[Loan], pieces: dict[torch.Tensor, Piece], call: str) -> None:
+    def _publish(
+        self, written: list[MasterProxy], local_params: dict[torch.Tensor, LocalParam], call: str
+    ) -> None:
         """Brings the masters' values to the weights of all ranks."""
         for loan in written:
             param = loan.param
             if param.dtype in _NARROW:
                 self.state[param][_state.MASTER] = loan.master
-                (pieces[param].weight if param in pieces else param).copy_(loan.master)
+                (local_params[param].weight if param in local_params else param).copy_(loan.master)
         torch.autograd.graph.increment_version([loan.param for loan in written])
-        if changed := [pieces[loan.param] for loan in written if loan.param in pieces]:
-            for meeting, _ in self._meetings(pieces.values(), call):
-                meeting.first_problem(None)
+        if changed := [local_params[loan.param] for loan in written if loan.param in local_params]:
+            for rendezvous, _ in self._meetings(local_params.values(), call):
+                rendezvous.first_problem(None)
             with self._on_device():
                 self._gather(changed)
 
-    def _sliced_pieces(self) -> dict[torch.Tensor, Piece]:
+    def _sliced_pieces(self) -> dict[torch.Tensor, LocalParam]:
         """Brings each parameter's state and weight to where a step would find them."""
         if not self._options.shard:
             return {}
@@ -385,24 +393,24 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         for engine in self._binding.engines:
             if engine.weights is not None:
                 engine.weights.adopt()
-        pieces = {}
+        local_params = {}
         for group in self.param_groups:
             for param in group["params"]:
-                if (piece := self._binding.pieces.get(id(param))) is not None:
-                    pieces[param] = piece
-                    if self._held.get(param) is not piece.slice:
-                        self._hold(piece, group)
-        return pieces
+                if (local := self._binding.local_params.get(id(param))) is not None:
+                    local_params[param] = local
+                    if self._held.get(param) is not local.shard:
+                        self._hold(local, group)
+        return local_params
 
-    def _loan_of(self, param: torch.Tensor, piece: Piece | None) -> Loan:
+    def _loan_of(self, param: torch.Tensor, local: LocalParam | None) -> MasterProxy:
         """Needs no gradient buffer, which may be released, and no wrapper yet."""
         state = self.state.get(param, {})
-        if piece is None and state:
-            _state.check_slice("a parameter that is not wrapped", self._held.get(param), None)
-        master = weight = (param if piece is None else piece.weight).detach()
+        if local is None and state:
+            _state.check_shard("a parameter that is not wrapped", self._held.get(param), None)
+        master = weight = (param if local is None else local.weight).detach()
         if weight.dtype in _NARROW and _state.MASTER in state:
             master = state[_state.MASTER].copy_(_state.merged(state[_state.MASTER], weight))
         elif weight.dtype in _NARROW:
             master = master.float()
-        grad = param.grad if param.grad is None or piece is None else piece.grad
+        grad = param.grad if param.grad is None or local is None else local.grad
         return self._loan(param, master, None if grad is None else grad.data.to(master))

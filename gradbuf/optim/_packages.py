@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gradbuf.optim._loans import Loan
+from gradbuf.optim._proxies import MasterProxy
 
 
 def _is_from(optimizer: Optimizer, package: str) -> bool:
@@ -23,7 +23,7 @@ def quantizes_in_blocks(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def overrides_carried(optimizer: Any, loans: Iterable[Loan]) -> Iterator[None]:
+def overrides_carried(optimizer: Any, loans: Iterable[MasterProxy]) -> Iterator[None]:
     """bitsandbytes finds a parameter's own settings by its id. Enter it before a loan begins."""
     if not _is_from(optimizer, "bitsandbytes"):
         yield

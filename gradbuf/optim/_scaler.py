@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradbuf._engine import Engine
+from gradbuf._engine.engine import Engine
+from gradbuf.kernels.step_kernels import upload
 from gradbuf.optim import _scalings
-from gradbuf.optim._kernels import upload
 
 if TYPE_CHECKING:
     from gradbuf.optim._base import MainGradOptimizer

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from gradbuf import _engine
-from gradbuf._engine import Engine
+from gradbuf._engine.engine import Engine, live
 
 if TYPE_CHECKING:
     from gradbuf.optim._scaler import Scaler
@@ -46,7 +45,7 @@ def record(
             scalings.backwards.append(engine.reducer.backwards + (not engine.reducer.in_pass))
             scalings.pending = False
         if scaler.is_enabled():
-            _record_if_reached(scaler, [e for e in _engine.live() if e not in records])
+            _record_if_reached(scaler, [e for e in live() if e not in records])
 
     for product in products:
         if isinstance(product, torch.Tensor) and product.grad_fn is not None:
@@ -89,7 +88,7 @@ def check(scaler: Scaler, engine: Engine, params: Iterable[torch.Tensor], since:
             "MixedPrecisionOptimizer, a list of optimizers."
         )
     # Which stage of a pipeline has the loss depends on the schedule; see _parts.py.
-    has_loss = engine.settings.place.pipeline[1] == 1
+    has_loss = engine.settings.position.pipeline[1] == 1
     if scaler.is_enabled() and has_loss and not ever_scaled(scaler, engine):
         raise RuntimeError(f"gradbuf: {NEVER_SCALED}")
 

@@ -8,8 +8,8 @@ import warnings
 import torch
 
 from gradbuf import _devices
-from gradbuf.optim._kernels import upload
-from gradbuf.optim._verdict import Refusal, Verdict
+from gradbuf.kernels.step_kernels import upload
+from gradbuf.optim._decision import Refusal, StepDecision
 
 
 class Skips:
@@ -31,14 +31,14 @@ class Skips:
     def total(self) -> int:
         return int(self._counts[0])
 
-    def record(self, verdict: Verdict) -> None:
+    def record(self, decision: StepDecision) -> None:
         """Never waits for a GPU, so there a warning or an error comes with a later step."""
-        device = verdict.proceed.device
+        device = decision.proceed.device
         if self._counts.device != device:
             self._counts = upload(self._counts.tolist(), torch.int64, device)
-        self._counts += verdict.overflowed
-        self._counts[1].mul_(~verdict.proceed)
-        self._counts[2].copy_(verdict.refused)
+        self._counts += decision.overflowed
+        self._counts[1].mul_(~decision.proceed)
+        self._counts[2].copy_(decision.refused)
         copy = self._counts.to("cpu", non_blocking=True, copy=True)
         self._unread.append((copy, _devices.event_now(device)))
 

@@ -11,12 +11,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf import _C
-from gradbuf._backends import DTYPES
-from gradbuf._engine import Engine
-from gradbuf._inventory import is_dense
-from gradbuf._slices import Slice
+from gradbuf._buffers.inventory import is_dense
+from gradbuf._buffers.shard import Shard
+from gradbuf._engine.engine import Engine
+from gradbuf.kernels.grad_kernel import DTYPES
 from gradbuf.optim import _tensors
-from gradbuf.optim._binding import Piece
+from gradbuf.optim._binding import LocalParam
 
 MASTER = "master_weight"
 # The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
@@ -26,15 +26,15 @@ VERSION = 1
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-_SLICED_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
+_SHARD_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
 
 
 def _is_counter(key: object, value: object) -> bool:
     return key in _COUNTERS and isinstance(value, torch.Tensor) and value.dim() == 0
 
 
-def with_sliced_keys(
-    state: dict[Any, Any], param: torch.Tensor, held: Slice | None
+def with_shard_keys(
+    state: dict[Any, Any], param: torch.Tensor, held: Shard | None
 ) -> dict[Any, Any]:
     """Puts a slice's range and memory order into its key, as in "exp_avg@64:128@0,1".
 
@@ -48,27 +48,27 @@ def with_sliced_keys(
 
 def with_plain_keys(
     state: dict[Any, Any], param: torch.Tensor
-) -> tuple[dict[Any, Any], Slice | None]:
+) -> tuple[dict[Any, Any], Shard | None]:
     """Of entries that differ only in their slice, it keeps one: see check_unmixed()."""
     plain, held = {}, None
     for key, value in state.items():
-        key, part = _split_key(key, param)
-        plain[key], held = value, part or held
+        key, shard = _split_key(key, param)
+        plain[key], held = value, shard or held
     return plain, held
 
 
-def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Slice | None]:
-    if not isinstance(key, str) or not (match := _SLICED_KEY.fullmatch(key)):
+def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
+    if not isinstance(key, str) or not (match := _SHARD_KEY.fullmatch(key)):
         return key, None
     key, start, stop, order = match.groups()
     dims = tuple(int(dim) for dim in order.split(",") if dim)
-    return key, Slice(tuple(param.shape), dims, int(start), int(stop))
+    return key, Shard(tuple(param.shape), dims, int(start), int(stop))
 
 
 def without_whole_twins(state: dict[Any, Any], param: torch.Tensor) -> dict[Any, Any]:
     """Drops each whole entry that is also there as a slice."""
-    sliced = {plain for plain, part in (_split_key(key, param) for key in state) if part}
-    return {key: value for key, value in state.items() if key not in sliced}
+    sharded = {plain for plain, shard in (_split_key(key, param) for key in state) if shard}
+    return {key: value for key, value in state.items() if key not in sharded}
 
 
 def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None:
@@ -76,9 +76,9 @@ def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None
     if held is None:
         return
     for key, value in state.items():
-        part = _split_key(key, param)[1]
+        shard = _split_key(key, param)[1]
         whole = param.dim() > 0 and is_per_element(key, value, param, None)
-        unlike = part != held if part else whole and not is_per_element(key, value, param, held)
+        unlike = shard != held if shard else whole and not is_per_element(key, value, param, held)
         if unlike or len(plain) < len(state):
             raise ValueError(
                 f"gradbuf: the saved state of {name} mixes a slice with whole tensors or other "
@@ -87,7 +87,7 @@ def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None
             )
 
 
-def outline(state: dict[Any, Any], param: torch.Tensor, held: Slice | None) -> list[str]:
+def outline(state: dict[Any, Any], param: torch.Tensor, held: Shard | None) -> list[str]:
     """The ranks' slices of a parameter's state can be joined only if they have the same outline."""
     if held is None:
         return ["whole state" if state else "no state"]
@@ -107,7 +107,7 @@ def outline(state: dict[Any, Any], param: torch.Tensor, held: Slice | None) -> l
     return [describe(key, value) for key, value in state.items()]
 
 
-def is_per_element(key: object, value: object, param: torch.Tensor, held: Slice | None) -> bool:
+def is_per_element(key: object, value: object, param: torch.Tensor, held: Shard | None) -> bool:
     shape = param.shape if held is None else (held.numel,)
     return torch.is_tensor(value) and value.shape == shape and not _is_counter(key, value)
 
@@ -123,18 +123,18 @@ def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
     )
 
 
-def master_of(piece: Piece, state: dict[Any, Any]) -> torch.Tensor | None:
+def master_of(local: LocalParam, state: dict[Any, Any]) -> torch.Tensor | None:
     """Makes or converts the master in `state`. An fp32 weight has none."""
-    if piece.param.dtype not in DTYPES:
+    if local.param.dtype not in DTYPES:
         raise ValueError(
-            f"gradbuf: '{piece.name}' has become {piece.param.dtype}, and the optimizer takes "
+            f"gradbuf: '{local.name}' has become {local.param.dtype}, and the optimizer takes "
             "float32, bfloat16 and float16."
         )
-    weight = piece.weight
+    weight = local.weight
     if weight.dtype is torch.float32:
         state.pop(MASTER, None)
-    elif not fits(state.get(MASTER), piece.grad):
-        state[MASTER] = laid_out(state.get(MASTER, weight), piece, MASTER)
+    elif not fits(state.get(MASTER), local.grad):
+        state[MASTER] = laid_out(state.get(MASTER, weight), local, MASTER)
     return state.get(MASTER)
 
 
@@ -145,7 +145,7 @@ def dense_weight(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like, dtype=weight.dtype).copy_(weight)
 
 
-def check_slice(name: str, held: Slice | None, wanted: Slice | None) -> None:
+def check_shard(name: str, held: Shard | None, wanted: Shard | None) -> None:
     if held not in (None, wanted):
         assert held is not None
         needed = "all of it" if wanted is None else f"elements {wanted.start} to {wanted.stop}"
@@ -168,8 +168,8 @@ def check_cuttable(name: str, state: dict[Any, Any]) -> None:
 def converted(
     state: dict[Any, Any],
     param: torch.Tensor,
-    held: Slice | None,
-    wanted: Slice | None,
+    held: Shard | None,
+    wanted: Shard | None,
     counters_on_device: bool,
     *,
     copy: bool,
@@ -209,12 +209,12 @@ def merged(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
-def laid_out(value: torch.Tensor, piece: Piece, key: str) -> torch.Tensor:
+def laid_out(value: torch.Tensor, local: LocalParam, key: str) -> torch.Tensor:
     """Returns a tensor that fits()."""
-    grad = piece.grad
+    grad = local.grad
     if value.shape != grad.shape:
         raise ValueError(
-            f"gradbuf: the optimizer's {key} for '{piece.name}' has shape {tuple(value.shape)}, "
+            f"gradbuf: the optimizer's {key} for '{local.name}' has shape {tuple(value.shape)}, "
             f"and must have {tuple(grad.shape)}."
         )
     return _C.prefer_huge_pages(grad.new_empty_strided(grad.shape, grad.stride())).copy_(value)
@@ -222,14 +222,14 @@ def laid_out(value: torch.Tensor, piece: Piece, key: str) -> torch.Tensor:
 
 def summed(tensor: torch.Tensor, engine: Engine) -> torch.Tensor:
     """Collective, and in place."""
-    engine.channel.sequencer.wait(engine.channel.sequencer.sum(tensor))
+    engine.comm.sequencer.wait(engine.comm.sequencer.sum(tensor))
     return tensor
 
 
-def gathered(part: torch.Tensor, held: Slice, engine: Engine) -> torch.Tensor:
+def gathered(shard: torch.Tensor, held: Shard, engine: Engine) -> torch.Tensor:
     """Collective. Returns the whole of a sliced tensor."""
-    flat = part.new_zeros(math.prod(held.shape), device=engine.inventory.device)
-    flat[held.start : held.stop] = part
+    flat = shard.new_zeros(math.prod(held.shape), device=engine.inventory.device)
+    flat[held.start : held.stop] = shard
     # Adding zeros to the bits changes none of them.
     summed(flat.view(torch.uint8), engine)
     return held.reshape(flat)

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from gradbuf import _channel
-from gradbuf._meeting import Meeting
-from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors, _terms, _torch_options
-from gradbuf.optim._binding import Binding, Piece
+from gradbuf._buffers.shard import Shard
+from gradbuf._comm.context import meet
+from gradbuf._comm.rendezvous import Rendezvous
+from gradbuf.optim import _fingerprint, _state, _tensors, _torch_options
+from gradbuf.optim._binding import Binding, LocalParam
 from gradbuf.optim._scaler import Scaler
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class StoredOptimizer(torch.optim.Optimizer):
     _options: Options
     _skips: Skips
     # What the state of a parameter covers, unless that is all of it.
-    _held: dict[torch.Tensor, Slice]
+    _held: dict[torch.Tensor, Shard]
 
     def _restart_skips(self, total: int) -> None:
         raise NotImplementedError
@@ -84,25 +84,25 @@ class StoredOptimizer(torch.optim.Optimizer):
         self._binding.find(self._params())
         self._binding.bind()
 
-    def _slice_of(self, param: torch.Tensor) -> Slice | None:
-        piece = self._binding.pieces.get(id(param))
-        return None if piece is None else piece.slice
+    def _slice_of(self, param: torch.Tensor) -> Shard | None:
+        local = self._binding.local_params.get(id(param))
+        return None if local is None else local.shard
 
-    def _hold(self, piece: Piece, group: _Group) -> None:
+    def _hold(self, local: LocalParam, group: _Group) -> None:
         """Cuts whole state down to the piece: it was loaded before the parameter had a slice."""
-        param = piece.param
+        param = local.param
         held = self._held.get(param) if self.state.get(param) else None
-        _state.check_slice(f"'{piece.name}'", held, piece.slice)
+        _state.check_shard(f"'{local.name}'", held, local.shard)
         if param in self.state:
             state, on_device = self.state[param], self._counters_on_device(group)
-            if held != piece.slice:
-                _state.check_cuttable(f"'{piece.name}'", state)
+            if held != local.shard:
+                _state.check_cuttable(f"'{local.name}'", state)
             self.state[param] = _state.converted(
-                state, param, held, piece.slice, on_device, copy=False, to_fp32=False
+                state, param, held, local.shard, on_device, copy=False, to_fp32=False
             )
         self._held.pop(param, None)
-        if piece.slice is not None:
-            self._held[param] = piece.slice
+        if local.shard is not None:
+            self._held[param] = local.shard
 
     def state_dict(self) -> dict[str, Any]:
         """With shard=True this is one rank's part. As in torch, the tensors are the live ones."""
@@ -118,7 +118,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             if state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
-                saved["state"][index] = _state.with_sliced_keys(
+                saved["state"][index] = _state.with_shard_keys(
                     state | step, param, self._held.get(param)
                 )
         saved["param_groups"][0][_state.EXTRAS] = {
@@ -129,28 +129,30 @@ class StoredOptimizer(torch.optim.Optimizer):
         }
 
     def _meetings(
-        self, pieces: Iterable[Piece], call: str
-    ) -> Iterator[tuple[Meeting, list[Piece]]]:
+        self, local_params: Iterable[LocalParam], call: str
+    ) -> Iterator[tuple[Rendezvous, list[LocalParam]]]:
         """One for each wrapper that has other ranks, with its pieces."""
         by_engine = collections.defaultdict(list)
-        for piece in pieces:
-            by_engine[piece.engine].append(piece)
+        for local in local_params:
+            by_engine[local.engine].append(local)
         for engine, own in by_engine.items():
-            if engine.channel.world > 1 and (group := engine.channel.parent()) is not None:
-                yield _channel.meet(group, call), own
+            if engine.comm.world > 1 and (group := engine.comm.parent()) is not None:
+                yield meet(group, call), own
 
     def _agree_to_gather(self) -> None:
         """Collective. All ranks raise unless each is here, and would gather the same tensors."""
-        sharded = [piece for piece in self._binding.pieces.values() if piece.slice is not None]
-        for meeting, pieces in self._meetings(sharded, "save the optimizer's state"):
-            facts = []
-            for piece in pieces:
-                state = self.state.get(piece.param, {})
-                held = self._held.get(piece.param) if state else None
-                entries = _state.outline(state, piece.param, held)
-                facts += [f"{entry} in '{piece.name}'" for entry in entries]
+        sharded = [
+            local for local in self._binding.local_params.values() if local.shard is not None
+        ]
+        for rendezvous, local_params in self._meetings(sharded, "save the optimizer's state"):
+            fingerprint = []
+            for local in local_params:
+                state = self.state.get(local.param, {})
+                held = self._held.get(local.param) if state else None
+                entries = _state.outline(state, local.param, held)
+                fingerprint += [f"{entry} in '{local.name}'" for entry in entries]
             try:
-                difference = meeting.first_difference(facts)
+                difference = rendezvous.first_difference(fingerprint)
             except RuntimeError as error:
                 # Scripts often save on one rank, whose gathers would meet the others' next buckets.
                 raise RuntimeError(
@@ -162,15 +164,15 @@ class StoredOptimizer(torch.optim.Optimizer):
                     f"gradbuf: the ranks' slices of the optimizer's state cannot be joined: "
                     f"{difference}. Use save_checkpoint(), or this optimizer without shard=True."
                 )
-            with meeting.raising_together():
-                self._check_joinable(pieces)
+            with rendezvous.raising_together():
+                self._check_joinable(local_params)
         self._check_joinable(sharded)
 
-    def _check_joinable(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if (state := self.state.get(piece.param)) and (held := self._held.get(piece.param)):
-                _state.check_slice(f"'{piece.name}'", held, piece.slice)
-                _state.check_cuttable(f"'{piece.name}'", state)
+    def _check_joinable(self, local_params: list[LocalParam]) -> None:
+        for local in local_params:
+            if (state := self.state.get(local.param)) and (held := self._held.get(local.param)):
+                _state.check_shard(f"'{local.name}'", held, local.shard)
+                _state.check_cuttable(f"'{local.name}'", state)
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
         """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
@@ -189,8 +191,10 @@ class StoredOptimizer(torch.optim.Optimizer):
                 if key == _state.MASTER and not masters:
                     continue
                 if held is not None and _state.is_per_element(key, value, param, held):
-                    _state.check_slice(f"parameter {index}", held, self._slice_of(param))
-                    value = _state.gathered(value, held, self._binding.pieces[id(param)].engine)
+                    _state.check_shard(f"parameter {index}", held, self._slice_of(param))
+                    value = _state.gathered(
+                        value, held, self._binding.local_params[id(param)].engine
+                    )
                 if key == _state.MASTER:
                     value = _state.merged(value, param)
                 whole[key] = tree_map_only(torch.Tensor, _copy_on_cpu, value)
@@ -250,11 +254,14 @@ class StoredOptimizer(torch.optim.Optimizer):
         indices = (index for group in saved["param_groups"] for index in group["params"])
         states = (saved["state"].get(index, {}) for index in indices)
         keys = dict(zip(map(id, self._params()), states, strict=False))
-        for meeting, pieces in self._meetings(self._binding.pieces.values(), "load the optimizer"):
-            facts = [
-                f"{sorted(map(str, keys.get(id(p.param), ())))} for '{p.name}'" for p in pieces
+        for rendezvous, local_params in self._meetings(
+            self._binding.local_params.values(), "load the optimizer"
+        ):
+            fingerprint = [
+                f"{sorted(map(str, keys.get(id(p.param), ())))} for '{p.name}'"
+                for p in local_params
             ]
-            if difference := meeting.first_difference(facts):
+            if difference := rendezvous.first_difference(fingerprint):
                 raise RuntimeError(
                     f"gradbuf: broadcast_from_rank0 left part of the state out: {difference}. "
                     "Give every rank the full state, without that option."
@@ -290,7 +297,7 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def _take_settings(self, number: int, saved: _Group) -> None:
         group = self.param_groups[number]
-        for name in (ignored := _terms.options_in(saved, self._defaults_of(number))):
+        for name in (ignored := _fingerprint.options_in(saved, self._defaults_of(number))):
             warnings.warn(
                 f"gradbuf: the saved state has {name} in a parameter group, where it had no "
                 "effect, so it is left out. Pass it to the optimizer as a keyword.",
@@ -298,12 +305,12 @@ class StoredOptimizer(torch.optim.Optimizer):
                 stacklevel=2,
             )
         for key, value in saved.items():
-            if key not in ("params", *_terms.IMPLEMENTATION, *ignored):
+            if key not in ("params", *_fingerprint.IMPLEMENTATION, *ignored):
                 group[key] = _on(value, getattr(group.get(key), "device", None))
 
     def _match(
         self, saved: dict[str, Any]
-    ) -> list[tuple[torch.Tensor, _Group, dict[Any, Any], Slice | None]]:
+    ) -> list[tuple[torch.Tensor, _Group, dict[Any, Any], Shard | None]]:
         """Checks the saved state, and pairs it with the parameters and their groups."""
         if not {"state", "param_groups"} <= saved.keys() or not saved["param_groups"]:
             raise ValueError("gradbuf: this is not an optimizer's state_dict().")
@@ -327,17 +334,17 @@ class StoredOptimizer(torch.optim.Optimizer):
             self._check_group(group, saved_group)
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if state := saved["state"].get(index):
-                    piece = self._binding.pieces.get(id(param))
-                    name = f"parameter {index}" if piece is None else f"'{piece.name}'"
+                    local = self._binding.local_params.get(id(param))
+                    name = f"parameter {index}" if local is None else f"'{local.name}'"
                     if merged_by_torch:
                         # Its whole entries are ours from before the load.
                         state = _state.without_whole_twins(state, param)
                     _state.check_unmixed(name, state, param)
                     state, held = _state.with_plain_keys(self._unpacked(group, state), param)
                     # A parameter that has no slice yet is checked by _hold() when it gets one.
-                    if piece is not None:
-                        _state.check_slice(name, held, piece.slice)
-                        if held != piece.slice:
+                    if local is not None:
+                        _state.check_shard(name, held, local.shard)
+                        if held != local.shard:
                             _state.check_cuttable(name, state)
                     shape = tuple(param.shape) if held is None else (held.numel,)
                     self._check_state(name, state, shape)

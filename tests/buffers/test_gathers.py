@@ -21,7 +21,7 @@ from support.ranks import on_ranks
 from support.stepping import BUILDERS, assert_identical, both_optimizers, fused
 from torch import nn
 
-from gradbuf import _arrival
+from gradbuf._comm import pending_gathers
 
 
 def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None):
@@ -40,7 +40,7 @@ def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None
 
 def in_flight(module):
     """Whether no reader has waited for each weight yet."""
-    found = (_arrival._gathers.get(id(param)) for param in module.parameters())
+    found = (pending_gathers._gathers.get(id(param)) for param in module.parameters())
     return [pair is not None and not pair[1].waited for pair in found]
 
 
@@ -188,9 +188,9 @@ def test_a_reader_that_no_guard_sees_finds_nan_and_not_old_weights(rank):
 @on_ranks(2)
 def test_a_fork_and_a_second_wait_find_the_weights_whole(rank):
     model, done = after_overlapped_step(rank, Stack())
-    (gather, *_) = model._engine.weights._arrivals._pending
+    (gather, *_) = model._engine.weights._gathers._pending
     # As if Ctrl-C had come just after this wait.
-    model._engine.channel.sequencer.wait(gather.transfer)
+    model._engine.comm.sequencer.wait(gather.transfer)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         if (child := os.fork()) == 0:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradbuf._layout import SHARD_ALIGNMENT, SLOT_ALIGNMENT, BucketCaps, plan
+from gradbuf._buffers.layout import SHARD_ALIGNMENT, SLOT_ALIGNMENT, BucketCaps, plan
 
 pytestmark = pytest.mark.cpu_only
 MIB = 2**20 // 4

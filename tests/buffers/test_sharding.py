@@ -21,7 +21,7 @@ from support.stepping import Lockstep, assert_identical, fused
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from gradbuf._slices import Slice
+from gradbuf._buffers.shard import Shard
 
 
 @pytest.mark.cpu_only
@@ -32,7 +32,7 @@ def test_boxes_cover_a_slice_in_any_memory_order(shape):
             torch.arange(torch.Size(shape).numel()).view(shape)
         )
         for start, stop in itertools.combinations_with_replacement(range(whole.numel() + 1), 2):
-            part = Slice.of(whole, start, stop)
+            part = Shard.of(whole, start, stop)
             flat = part.cut(whole)
             assert torch.equal(flat, whole.as_strided((stop - start,), (1,), start))
             boxes = list(part.boxes(flat))

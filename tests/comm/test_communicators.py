@@ -17,7 +17,7 @@ from support.scripts import outcome, ranks_running
 from support.stepping import fused
 from torch.distributed import distributed_c10d as c10d
 
-from gradbuf import _channel, _communicators, _interfaces, _stall
+from gradbuf._comm import communicators, context, interfaces, stall
 
 
 def open_sockets():
@@ -68,7 +68,7 @@ def test_aborting_the_group_from_another_thread_ends_a_stalled_sync(rank):
     dist.barrier()
     if rank.index == 1:
         c10d._abort_process_group(group)
-    assert model._engine.channel.buckets is None
+    assert model._engine.comm.buckets is None
 
 
 @on_ranks(2)
@@ -108,7 +108,7 @@ def test_torch_neither_lists_nor_splits_nor_wraps_our_communicator(rank):
         dist.group.WORLD.bound_device_id = bound
         dist.set_debug_level(dist.DebugLevel.OFF)
     assert seen == ([] if dist.get_backend() == "gloo" else [(None, dist.DebugLevel.OFF)])
-    assert model._engine.channel.buckets is not group and c10d._world.pg_names == names
+    assert model._engine.comm.buckets is not group and c10d._world.pg_names == names
 
 
 class Options:
@@ -130,12 +130,12 @@ def test_a_device_library_gets_the_parents_options(rank):
     options._timeout, options.is_high_priority_stream = timedelta(seconds=7), True
     options.config.max_ctas, options.config.net_name, options.config.collnet_enable = 4, "IB", 1
     with (
-        mock.patch.object(_communicators, "_options", lambda *_: options),
-        mock.patch.object(_communicators, "backend_names", lambda _: {"cuda": "nccl"}),
+        mock.patch.object(communicators, "_options", lambda *_: options),
+        mock.patch.object(communicators, "backend_names", lambda _: {"cuda": "nccl"}),
         mock.patch.object(c10d, "_new_process_group_helper", side_effect=KeyError) as helper,
         pytest.raises(KeyError),
     ):
-        _communicators.new_like(dist.group.WORLD, torch.device("cuda", 3), dist.HashStore(), "x")
+        communicators.new_like(dist.group.WORLD, torch.device("cuda", 3), dist.HashStore(), "x")
     given = helper.call_args.kwargs
     assert (given["device_id"].index, given["timeout"].seconds) == (3, 7)
     ours = given["backend_options"]
@@ -147,7 +147,7 @@ def test_a_device_library_gets_the_parents_options(rank):
 def test_a_back_end_is_known_by_what_it_serves_and_not_by_its_name():
     with mock.patch.dict(dist.Backend.backend_capability, {"nccl-lazy": ["cuda"]}):
         names = ("nccl", "nccl-lazy", "xccl", "gloo", "mpi")
-        found = [_communicators.abilities(name).waits_on_stream for name in names]
+        found = [communicators.abilities(name).waits_on_stream for name in names]
     assert found == [True, True, True, False, False]
 
 
@@ -185,10 +185,10 @@ INTERFACES = ["lo", "docker0", "eth0", "eth10", "ib0"]
 def test_gloo_takes_the_interface_that_nccl_would(environment, host_name_is_reachable, expected):
     with (
         mock.patch.dict(os.environ, environment, clear=True),
-        mock.patch.object(_interfaces, "_running", lambda: INTERFACES),
-        mock.patch.object(_interfaces, "_host_name_is_reachable", lambda: host_name_is_reachable),
+        mock.patch.object(interfaces, "_running", lambda: INTERFACES),
+        mock.patch.object(interfaces, "_node_name_is_reachable", lambda: host_name_is_reachable),
     ):
-        assert _interfaces.candidates() == expected
+        assert interfaces.candidates() == expected
 
 
 @pytest.mark.sim
@@ -208,8 +208,8 @@ def test_agreements_connect_over_nccls_interface(rank):
 @on_ranks(2)
 def test_ranks_that_gloo_could_not_connect_are_not_tried_again(rank):
     with (
-        mock.patch.object(_communicators, "new_gloo", side_effect=OSError("no route")) as connect,
-        mock.patch.dict(_channel._unreachable),
+        mock.patch.object(communicators, "new_gloo", side_effect=OSError("no route")) as connect,
+        mock.patch.dict(context._unreachable),
         pytest.warns(RuntimeWarning, match="no route.*overlaps nothing"),
     ):
         both = [Twins(rank, Stack(), process_group=dist.new_group()) for _ in range(2)]
@@ -234,7 +234,7 @@ class CountingStore(dist.HashStore):
 @pytest.mark.cpu_only
 def test_naming_a_stalled_rank_does_not_take_ranks_squared_requests():
     world, store, answers = 128, CountingStore(), []
-    monitors = [_stall.StallMonitor(store, rank, range(world), 12) for rank in range(world - 1)]
+    monitors = [stall.StallMonitor(store, rank, range(world), 12) for rank in range(world - 1)]
     threads = [threading.Thread(target=lambda m=m: answers.append(m._blame(1))) for m in monitors]
     for thread in threads:
         thread.start()

@@ -9,13 +9,13 @@ from support.oracle import Stack, Twins, batch, in_backward, loss_of
 from support.ranks import on_ranks
 from support.scripts import outcome, ranks_running
 
-from gradbuf import _stages
+from gradbuf._comm import hierarchy
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("world", [*range(1, 40), 121, 8 * 37, 1024])
 def test_every_rank_hears_from_every_other(world):
-    plans = [_stages.partners(rank, world) for rank in range(world)]
+    plans = [hierarchy.partners(rank, world) for rank in range(world)]
     heard = [1 << rank for rank in range(world)]
     for stage in zip(*plans, strict=True):
         assert all(stage[other] == members for members in stage for other in members)
@@ -26,7 +26,7 @@ def test_every_rank_hears_from_every_other(world):
 
 
 def twins_in_stages(rank, group=None):
-    with mock.patch.object(_stages, "MOST_PARTNERS", 2):
+    with mock.patch.object(hierarchy, "MOST_PARTNERS", 2):
         return Twins(rank, Stack(), process_group=group or dist.new_group())
 
 
@@ -77,7 +77,7 @@ def test_a_rank_that_waits_in_another_group_still_relays(rank):
 @pytest.mark.cpu_only
 def test_a_death_is_reported_to_ranks_that_never_talk_to_the_dead(tmp_path):
     script = """
-        gradbuf._stages.MOST_PARTNERS = 2
+        gradbuf._comm.hierarchy.MOST_PARTNERS = 2
         group = dist.new_group()
         model = gradbuf.DistributedDataParallel(torch.nn.Linear(8, 8), process_group=group)
         step()

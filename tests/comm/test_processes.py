@@ -42,7 +42,7 @@ def test_ctrl_c_ends_a_stalled_sync(tmp_path):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if rank == 1:
             sys.stdin.read()
-        monitor = gradbuf._stall.StallMonitor
+        monitor = gradbuf._comm.stall.StallMonitor
         monitor._sign_in = lambda *_: print("waiting", flush=True)
         step()
     """

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, distribute_tensor
 
 import gradbuf
-from gradbuf import _channel, _communicators
+from gradbuf._comm import communicators, context
 
 
 def dtensor(rank):
@@ -246,7 +246,7 @@ def test_a_device_mesh(rank):
 
 @on_ranks(2)
 def test_agreements_do_without_a_host_connection(rank):
-    connect = _communicators.new_gloo
+    connect = communicators.new_gloo
     calls = []
 
     def first_fails_on_rank_1(*arguments):
@@ -256,8 +256,8 @@ def test_agreements_do_without_a_host_connection(rank):
         return calls[-1]
 
     with (
-        mock.patch.object(_communicators, "new_gloo", first_fails_on_rank_1),
-        mock.patch.dict(_channel._unreachable),
+        mock.patch.object(communicators, "new_gloo", first_fails_on_rank_1),
+        mock.patch.dict(context._unreachable),
     ):
         with pytest.warns(RuntimeWarning, match=r"Gloo cannot connect \(rank 1: no route"):
             twins = Twins(rank, Stack(), process_group=dist.new_group())

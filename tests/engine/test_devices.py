@@ -15,24 +15,32 @@ from support.ranks import on_ranks
 from support.scripts import ROOT, environment
 from support.stepping import Lockstep, fused, loss_at
 
-from gradbuf import _backends, _creation, _devices, _ipc
-from gradbuf.optim import _kernels
+from gradbuf import _devices, _ipc
+from gradbuf._engine import creation
+from gradbuf.kernels import grad_kernel, step_kernels
 
 
 @pytest.mark.accelerator
 def test_triton_is_chosen_only_for_a_device_that_it_serves(device):
     assert _devices.triton_serves(device) and not _devices.triton_serves(torch.device("xla", 0))
-    assert (_backends.native(device).name, _kernels.native(device).name) == ("triton", "triton")
+    assert (grad_kernel.native(device).name, step_kernels.native(device).name) == (
+        "triton",
+        "triton",
+    )
     with mock.patch.object(_devices, "triton_serves", lambda device: False):
-        assert _backends.native(device).name == _kernels.native(device).name == "pytorch reference"
+        assert (
+            grad_kernel.native(device).name
+            == step_kernels.native(device).name
+            == "pytorch reference"
+        )
 
 
 @pytest.mark.accelerator
 @on_ranks(2)
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
 def test_training_through_other_kernels_than_the_tests_usual_ones(rank, kernels):
-    step_kernels = _kernels.Reference() if kernels == "reference" else _kernels.triton()
-    with mock.patch.object(_kernels, "select", lambda device: step_kernels):
+    chosen = step_kernels.Reference() if kernels == "reference" else step_kernels.triton()
+    with mock.patch.object(step_kernels, "select", lambda device: chosen):
         pair = Lockstep(rank, Stack(2, torch.bfloat16), fused, setup=kernels, shard=True)
         for step in range(2):
             pair.step(loss_at(rank, step))
@@ -116,7 +124,7 @@ def test_a_writer_that_delays_its_gradient_is_refused(rank):
 )
 def test_a_torch_newer_than_any_tested_warns_once(monkeypatch, version, count):
     monkeypatch.setattr(torch, "__version__", version)
-    _creation._warn_of_an_untested_torch.cache_clear()
+    creation._warn_of_an_untested_torch.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         wrap(Stack()), wrap(Stack())

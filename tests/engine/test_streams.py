@@ -24,7 +24,8 @@ from support.streams import (
 )
 from torch import nn
 
-from gradbuf import _C, _communicators
+from gradbuf import _C
+from gradbuf._comm import communicators
 
 pytestmark = pytest.mark.accelerator
 
@@ -113,7 +114,7 @@ def test_the_host_runs_ahead_of_a_busy_gpu(rank, shard):
 def test_the_report_waits_for_the_sync_that_it_times(rank):
     model = wrap(Stack().to(rank.device))
     loss_of(model(batch(rank))).backward()
-    assert model._engine.channel.sequencer.record(model._engine.reducer).exposed_ms() > 0
+    assert model._engine.comm.sequencer.record(model._engine.reducer).exposed_ms() > 0
 
 
 @on_ranks(1)
@@ -261,7 +262,7 @@ def test_buckets_of_a_failed_backward_are_awaited_by_every_later_stream(rank):
     with pytest.raises(ZeroDivisionError):
         loss_of(model(in_backward(x, lambda: 1 / 0))).backward()
     with first:
-        model._engine.channel.sequencer.check_idle(model._engine.reducer, "A test")
+        model._engine.comm.sequencer.check_idle(model._engine.reducer, "A test")
     with second:
         model.zero_grad_buffer()
     torch.accelerator.synchronize()
@@ -273,9 +274,9 @@ def test_buckets_of_a_failed_backward_are_awaited_by_every_later_stream(rank):
 @pytest.mark.parametrize("waits_on_stream", [True, False])
 def test_a_16_bit_wire_sums_on_a_stream_of_its_own(rank, shard, waits_on_stream):
     can = _C.Abilities(waits_on_stream=False, polls=False, needs_own_routes=False)
-    real = _communicators.abilities
+    real = communicators.abilities
     with mock.patch.object(
-        _communicators, "abilities", lambda n: real(n) if waits_on_stream or n == "gloo" else can
+        communicators, "abilities", lambda n: real(n) if waits_on_stream or n == "gloo" else can
     ):
         params = nn.ParameterList(torch.zeros(128, device=rank.device) for _ in range(3))
         model = wrap(params, process_group=dist.new_group(), wire_dtype=BF16)

@@ -253,7 +253,7 @@ def test_saving_sharded_state_on_one_rank_raises(rank, hf, tmp_path):
     run.train(range(1))
     if rank.index == 0:
         with (
-            hf.mock.patch("gradbuf._meeting.patience", return_value=0.1),
+            hf.mock.patch("gradbuf._comm.rendezvous.patience", return_value=0.1),
             pytest.raises(RuntimeError, match="not only the main process"),
         ):
             run.accelerator.save_state(tmp_path)

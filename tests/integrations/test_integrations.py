@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from support.scripts import ROOT
 
-from gradbuf.integrations import _hosts
+from gradbuf.integrations import _frameworks
 
 pytestmark = pytest.mark.cpu_only
 
@@ -41,10 +41,10 @@ for parent, child in ((None, None), (types.SimpleNamespace(core=core), core)):
 def test_another_version_is_refused_by_name(found):
     with mock.patch("importlib.metadata.version", return_value=found):
         with pytest.raises(ImportError, match=re.escape(f"host {found} is not supported")):
-            _hosts.require("host", (2, 6), (3,), "extra")
-        _hosts.require("host", (2, 5), (11,), "extra")
+            _frameworks.require("host", (2, 6), (3,), "extra")
+        _frameworks.require("host", (2, 5), (11,), "extra")
 
 
 def test_a_missing_host_names_its_extra():
     with pytest.raises(ImportError, match="needs no-such-host, which gradbuf's 'its' extra"):
-        _hosts.require("no-such-host", (1,), (2,), "its")
+        _frameworks.require("no-such-host", (1,), (2,), "its")

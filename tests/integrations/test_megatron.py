@@ -12,7 +12,7 @@ from support.oracle import Stack, batch, loss_of, normal_step
 from support.ranks import on_ranks
 from torch import nn
 
-from gradbuf import _engine
+from gradbuf._engine.engine import _engines
 
 POOL = "megatron"
 pytestmark = [pytest.mark.cpu_only, pytest.mark.heavy]
@@ -53,7 +53,7 @@ def wrap(module, config=None, wrapper=None, **options):
 
 def drop_earlier_wrappers():
     """While one lives, buckets wait for the message that says which take part."""
-    for engine in list(_engine._engines):
+    for engine in list(_engines):
         engine.close()
 
 

@@ -24,7 +24,7 @@ def sgd(params):
 
 
 def host_scaler(rank):
-    return _routing.HostScaler.replacing(torch_scaler(rank))
+    return _routing.FrameworkScaler.replacing(torch_scaler(rank))
 
 
 def torch_scaler(rank):
@@ -351,10 +351,10 @@ def test_only_torchs_own_scaler_is_replaced():
             return optimizer.step()
 
     with pytest.raises(ValueError, match="Other is not supported"):
-        _routing.HostScaler.replacing(Other("cpu"))
-    routed = _routing.HostScaler.replacing(torch.amp.GradScaler("cpu", init_scale=8.0))
+        _routing.FrameworkScaler.replacing(Other("cpu"))
+    routed = _routing.FrameworkScaler.replacing(torch.amp.GradScaler("cpu", init_scale=8.0))
     assert routed.get_scale() == 8
-    assert _routing.HostScaler.replacing(routed) is routed
+    assert _routing.FrameworkScaler.replacing(routed) is routed
 
 
 @sharded_or_not

@@ -9,8 +9,7 @@ import torch
 from support.oracle import Stack, Twins, batch, loss_of
 from support.ranks import on_ranks
 
-from gradbuf import _backends
-from gradbuf.kernels import reference
+from gradbuf.kernels import grad_kernel, reference
 from gradbuf.kernels.reference import Op
 
 BLOCK = 4096
@@ -23,8 +22,8 @@ GUARD = 777.0
 
 def backend_named(name, device):
     if name == "portable":
-        return _backends.cpu(portable=True)
-    return _backends.triton() if name == "triton" else _backends.native(device)
+        return grad_kernel.cpu(portable=True)
+    return grad_kernel.triton() if name == "triton" else grad_kernel.native(device)
 
 
 def assert_matches_reference(backend, rows):
@@ -40,7 +39,7 @@ def assert_matches_reference(backend, rows):
 
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("dtype", [*_backends.DTYPES, None])
+@pytest.mark.parametrize("dtype", [*grad_kernel.DTYPES, None])
 def test_every_operation_size_and_alignment(rank, kernel, dtype):
     sizes = [0, 1, 7, 9, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK + 5]
     rows, frames = [], []
@@ -88,7 +87,7 @@ def test_large_tensors_on_several_threads(rank, op):
     rows = [(rank.randn(numel), rank.randn(numel, seed=1, dtype=torch.bfloat16), op, 3)]
     torch.set_num_threads(3)
     try:
-        assert_matches_reference(_backends.native(rank.device), rows)
+        assert_matches_reference(grad_kernel.native(rank.device), rows)
     finally:
         torch.set_num_threads(1)
 
@@ -97,7 +96,7 @@ def test_large_tensors_on_several_threads(rank, op):
 def test_one_launch_per_source_dtype(rank):
     dtypes = [torch.bfloat16, None, torch.float16, torch.bfloat16, None, torch.float16]
     rows = [(rank.randn(9), d and rank.randn(9, dtype=d), Op.ADD, 2) for d in dtypes]
-    assert assert_matches_reference(_backends.triton(), rows) == 2
+    assert assert_matches_reference(grad_kernel.triton(), rows) == 2
 
 
 @on_ranks(2)
@@ -115,13 +114,13 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(rank):
     src = torch.ones(2**31 + BLOCK + 5, dtype=torch.bfloat16, device=rank.device)
     src[2**31 :] = 3
     dst = torch.zeros_like(src, dtype=torch.float32)
-    _backends.triton().kernel.run([(dst, src, int(Op.OVERWRITE), 2)])
+    grad_kernel.triton().kernel.run([(dst, src, int(Op.OVERWRITE), 2)])
     assert dst[: 2**31].min() == dst[: 2**31].max() == 0.5
     assert (dst[2**31 :] == 1.5).all()
 
 
 def broken_backend(device):
-    return _backends.Backend("broken", _backends._C.reference_kernel(lambda *row: None))
+    return grad_kernel.GradKernel("broken", grad_kernel._C.reference_kernel(lambda *row: None))
 
 
 @on_ranks(2)
@@ -130,13 +129,16 @@ def test_a_faulty_kernel_warns_once_and_gives_way_to_the_reference(rank, fault):
     native = (
         broken_backend if fault == "wrong result" else mock.Mock(side_effect=ImportError(fault))
     )
-    _backends.select.cache_clear()
+    grad_kernel.select.cache_clear()
     try:
-        with mock.patch.object(_backends, "native", native), pytest.warns(RuntimeWarning) as caught:
+        with (
+            mock.patch.object(grad_kernel, "native", native),
+            pytest.warns(RuntimeWarning) as caught,
+        ):
             Twins(rank, Stack())
             twins = Twins(rank, Stack(dtype=torch.bfloat16))
     finally:
-        _backends.select.cache_clear()
+        grad_kernel.select.cache_clear()
     assert ["not usable" in str(warning.message) for warning in caught] == [True]
     reports = twins.train(lambda model, step: loss_of(model(batch(rank), [step, 5])).backward())
     assert reports[-1].kernel == "pytorch reference"

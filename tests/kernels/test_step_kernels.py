@@ -10,9 +10,9 @@ from support.oracle import Stack, batch, loss_of
 from support.ranks import on_ranks
 from support.stepping import Lockstep, assert_identical, fused
 
-from gradbuf._backends import DTYPES
+from gradbuf.kernels import step_kernels
+from gradbuf.kernels.grad_kernel import DTYPES
 from gradbuf.kernels.step_reference import AdamRow
-from gradbuf.optim import _kernels
 
 KERNELS = [
     "triton",
@@ -24,8 +24,8 @@ GUARD = 768.0
 
 def kernels_named(name, device):
     if name == "portable":
-        return _kernels.cpu(portable=True)
-    return _kernels.triton() if name == "triton" else _kernels.native(device)
+        return step_kernels.cpu(portable=True)
+    return step_kernels.triton() if name == "triton" else step_kernels.native(device)
 
 
 def framed(values, shift):
@@ -51,7 +51,7 @@ def assert_adamw_matches(rank, kernels, dtype, sizes, proceed=1.0):
     coefficients = rank.randn(len(actual), 8).sigmoid()
     flag = torch.tensor(proceed, device=rank.device)
     kernels.adamw(actual, coefficients, flag)
-    _kernels.Reference().adamw(expected, coefficients, flag)
+    step_kernels.Reference().adamw(expected, coefficients, flag)
     frames = [[tensor._base for row in rows for tensor in row] for rows in (actual, expected)]
     assert_identical(*frames)
     return actual
@@ -79,7 +79,10 @@ def test_norm_at_every_size_and_alignment(rank, kernel):
     kernels, factor = kernels_named(kernel, rank.device), torch.tensor(0.25, device=rank.device)
     grads = [framed(rank.randn(n, seed=n).relu(), shift) for n in SIZES for shift in (0, 1)]
     for chosen in (grads, *([grad] for grad in grads)):
-        actual, expected = kernels.norm(chosen, factor), _kernels.Reference().norm(chosen, factor)
+        actual, expected = (
+            kernels.norm(chosen, factor),
+            step_kernels.Reference().norm(chosen, factor),
+        )
         # A block's sum passes through at most 200 fp32 additions, whose errors mostly cancel.
         torch.testing.assert_close(actual[0], expected[0], rtol=1e-6, atol=0)
         assert actual[1] == expected[1]
@@ -106,11 +109,11 @@ def test_norm_finds_what_is_not_finite_and_unscales_first(rank, kernel):
 @on_ranks(1)
 def test_results_depend_neither_on_threads_nor_on_the_processor(rank):
     grads, one = [rank.randn(n) for n in (2**18 + 3, 5, 2**16)], torch.ones(())
-    alone = _kernels.cpu(portable=True).norm(grads, one)
+    alone = step_kernels.cpu(portable=True).norm(grads, one)
     torch.set_num_threads(3)
     try:
-        assert torch.equal(_kernels.cpu().norm(grads, one), alone)
-        assert_adamw_matches(rank, _kernels.cpu(), torch.bfloat16, [2**18 + 3, 5, 2**16])
+        assert torch.equal(step_kernels.cpu().norm(grads, one), alone)
+        assert_adamw_matches(rank, step_kernels.cpu(), torch.bfloat16, [2**18 + 3, 5, 2**16])
     finally:
         torch.set_num_threads(1)
 
@@ -127,20 +130,20 @@ def train_with(rank, **options):
 @on_ranks(2)
 @pytest.mark.parametrize("shard", [False, True])
 def test_the_whole_optimizer_drives_the_triton_kernels(rank, shard):
-    with mock.patch.object(_kernels, "select", lambda device: _kernels.triton()):
+    with mock.patch.object(step_kernels, "select", lambda device: step_kernels.triton()):
         train_with(rank, setup="triton", shard=shard)
 
 
 @on_ranks(1)
 def test_a_faulty_kernel_warns_once_and_gives_way_to_the_reference(rank):
-    broken = mock.Mock(wraps=_kernels.Reference(), adamw=mock.Mock())
-    _kernels.select.cache_clear()
+    broken = mock.Mock(wraps=step_kernels.Reference(), adamw=mock.Mock())
+    step_kernels.select.cache_clear()
     try:
-        with mock.patch.object(_kernels, "native", lambda device: broken):
+        with mock.patch.object(step_kernels, "native", lambda device: broken):
             with pytest.warns(RuntimeWarning, match="AdamW kernel is wrong") as caught:
                 train_with(rank)
     finally:
-        _kernels.select.cache_clear()
+        step_kernels.select.cache_clear()
     assert len(caught) == 1
 
 
@@ -151,7 +154,7 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(rank):
     grad, weight, average, square = (torch.zeros(numel, device=rank.device) for _ in range(4))
     grad[2**31 :] = 2
     one = grad.new_ones(())
-    assert _kernels.triton().norm([grad], one).tolist() == [4 * (numel - 2**31), 2**31]
+    assert step_kernels.triton().norm([grad], one).tolist() == [4 * (numel - 2**31), 2**31]
     coefficients = torch.tensor([[1, 1, 1, 0, 1, 1, 1, 2.0]], device=rank.device)
-    _kernels.triton().adamw([AdamRow(grad, weight, weight, average, square)], coefficients, one)
+    step_kernels.triton().adamw([AdamRow(grad, weight, weight, average, square)], coefficients, one)
     assert not weight[: 2**31].any() and (weight[2**31 :] == -0.5).all()

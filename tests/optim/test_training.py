@@ -10,7 +10,7 @@ from support.oracle import owned, wrap
 from support.ranks import on_ranks
 from support.stepping import LR, Lockstep, fused
 
-from gradbuf._backends import DTYPES
+from gradbuf.kernels.grad_kernel import DTYPES
 
 pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("dtype", DTYPES, ids=str)]
 STEPS = 200

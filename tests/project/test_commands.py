@@ -9,7 +9,7 @@ import pytest
 from support.scripts import ROOT, environment
 
 from gradbuf import __main__ as command_line
-from gradbuf import _backends
+from gradbuf.kernels import grad_kernel
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.heavy]
 
@@ -24,8 +24,8 @@ def python(*arguments):
 def test_check_fails_on_a_wrong_kernel(capsys):
     assert command_line.check()
     assert re.search(r"torch +\d.*cpu +ok: c\+\+", capsys.readouterr().out, re.DOTALL)
-    idle = _backends.Backend("idle", _backends._C.reference_kernel(lambda *row: None))
-    with mock.patch.object(_backends, "native", lambda device: idle):
+    idle = grad_kernel.GradKernel("idle", grad_kernel._C.reference_kernel(lambda *row: None))
+    with mock.patch.object(grad_kernel, "native", lambda device: idle):
         assert not command_line.check()
     assert "FAILED: the idle kernel is wrong on cpu" in capsys.readouterr().out
 

@@ -6,8 +6,8 @@ import copy
 import torch
 import torch.distributed as dist
 
-from gradbuf._inventory import Inventory
-from gradbuf._layout import BucketCaps
+from gradbuf._buffers.inventory import Inventory
+from gradbuf._buffers.layout import BucketCaps
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
 from support.oracle import ONE_LAYER_MB, Twins, Unwrapped, assert_reduced, group_of, kernel_of
 

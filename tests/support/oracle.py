@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradbuf
-from gradbuf import _backends, _engine
-from gradbuf._stand_in import ShardedGrad
+from gradbuf._buffers.sharded_grad import ShardedGrad
+from gradbuf._engine.engine import owner_of
+from gradbuf.kernels import grad_kernel
 from support.late_group import late_group
 
 WIDTH = 8
@@ -57,8 +58,8 @@ def normal_step(rank):
 
 def kernel_of(setup):
     """Wrappers that are made in this context get the set-up's kernel."""
-    chosen = {"triton": _backends.triton, "reference": _backends.pytorch}.get(setup)
-    patch = mock.patch.object(_backends, "select", lambda device: chosen())
+    chosen = {"triton": grad_kernel.triton, "reference": grad_kernel.plain}.get(setup)
+    patch = mock.patch.object(grad_kernel, "select", lambda device: chosen())
     return patch if chosen else contextlib.nullcontext()
 
 
@@ -88,8 +89,8 @@ def wrap(module, setup="plain", **options):
 
 def owned(param, whole):
     """The elements of `whole` for which this rank's main_grad is valid after a sync."""
-    engine = _engine.owner_of(param)
-    part = engine.buffer.slices.get(engine.slots[id(param)])
+    engine = owner_of(param)
+    part = engine.buffer.shards.get(engine.slots[id(param)])
     return whole if part is None else part.cut(whole)
 
 
@@ -230,14 +231,14 @@ def in_backward(x, action):
 
 def after_opening_message(model, x):
     """Backward passes x only once the ranks know which wrappers take part, so buckets may leave."""
-    agreements = model._engine.channel._owned[0]
+    agreements = model._engine.comm._owned[0]
     # A barrier waits for all earlier work of its communicator.
     return model(in_backward(x, lambda: agreements.barrier().wait()), [])
 
 
 def collectives_of(model):
     """How many all-reduces the late-acting group has seen, or collectives an accelerator's has."""
-    buckets = model._engine.channel.buckets
+    buckets = model._engine.comm.buckets
     return (
         buckets.all_reduces
         if model.device.type == "cpu"

@@ -7,9 +7,9 @@ import ctypes
 import torch
 from simulator import build
 
-from gradbuf import _C, _backends
+from gradbuf import _C
+from gradbuf.kernels import grad_kernel, step_kernels
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _kernels
 
 
 def _launch(name, *read):
@@ -63,7 +63,7 @@ def _adamw(table, blocks, dtype, coefficients, proceed):
 def install():
     """They become the default on the device. The "triton" set-up still gets the real ones."""
     name, block = "twins of triton", _C.CPU_STEP_BLOCK
-    accumulate = _backends.Backend(name, _C.table_kernel(_accumulate, block))
-    step = _kernels._TableKernels(name, _norm, block, _adamw, block)
-    _backends.native = lambda device: _backends.cpu() if device.type == "cpu" else accumulate
-    _kernels.native = lambda device: _kernels.cpu() if device.type == "cpu" else step
+    accumulate = grad_kernel.GradKernel(name, _C.table_kernel(_accumulate, block))
+    step = step_kernels._TableKernels(name, _norm, block, _adamw, block)
+    grad_kernel.native = lambda device: grad_kernel.cpu() if device.type == "cpu" else accumulate
+    step_kernels.native = lambda device: step_kernels.cpu() if device.type == "cpu" else step

@@ -9,8 +9,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradbuf import _inventory, _overlap
-from gradbuf._engine import Engine
+from gradbuf._buffers.aliasing import check_unshared_memory
+from gradbuf._buffers.inventory import Inventory
+from gradbuf._engine.engine import Engine
 from gradbuf.integrations._megatron.layout import CoreBucket, Kind
 
 
@@ -86,7 +87,7 @@ class Buffer:
             param.data = flat[start:end].view(param.shape).copy_(param.detach())
 
 
-def check_movable(inventory: _inventory.Inventory) -> None:
+def check_movable(inventory: Inventory) -> None:
     trainable = {
         entry.name: entry.param for entry in inventory.entries if entry.param.requires_grad
     }
@@ -97,7 +98,7 @@ def check_movable(inventory: _inventory.Inventory) -> None:
                 "needs. Make it so before wrapping."
             )
     tensors = inventory.params | inventory.buffer_tensors()
-    _overlap.check_unshared_memory(tensors.items(), set(map(id, trainable.values())))
+    check_unshared_memory(tensors.items(), set(map(id, trainable.values())))
 
 
 def buffers_of(

@@ -13,8 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _arguments, _creation, _engine, _inventory
-from gradbuf.integrations import _hosts
+from gradbuf._buffers.inventory import Inventory, all_names, expert_names
+from gradbuf._ddp import arguments
+from gradbuf._engine import creation
+from gradbuf._engine.engine import Settings
+from gradbuf.integrations import _frameworks
 from gradbuf.integrations._megatron import buffers, options
 from gradbuf.integrations._megatron.gathers import Gathers
 from gradbuf.integrations._megatron.layout import CoreLayout
@@ -26,8 +29,8 @@ try:
 except ModuleNotFoundError as error:
     if error.name not in ("megatron", "megatron.core"):
         raise
-    raise _hosts.missing("megatron-core", "megatron") from None
-_hosts.check_version(
+    raise _frameworks.missing("megatron-core", "megatron") from None
+_frameworks.check_version(
     "megatron-core", getattr(megatron.core, "__version__", "0"), (0, 16), (0, 22), "megatron"
 )
 
@@ -113,29 +116,29 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
 
     def _split_by_group(self) -> list[tuple[dist.ProcessGroup, set[str]]]:
         """Each group that reduces parameters, with the names that it leaves to the other."""
-        experts = _inventory.expert_names(self.module, ())
+        experts = expert_names(self.module, ())
         ranks = map(dist.get_process_group_ranks, (self.dp_cp_group, self.expt_dp_group))
         if not experts or next(ranks) == next(ranks):
             return [(self.dp_cp_group, set())]
-        dense = _inventory.all_names(self.module) - experts
+        dense = all_names(self.module) - experts
         if dense.isdisjoint(name for name, _ in self.module.named_parameters()):
             return [(self.expt_dp_group, set())]
         return [(self.dp_cp_group, experts), (self.expt_dp_group, dense)]
 
     def _start_engines(self) -> None:
         config, ddp_config, module = self.config, self.ddp_config, self.module
-        _arguments.check_module(module)
+        arguments.check_module(module)
         sharded = ddp_config.use_distributed_optimizer
         direct = direct_names(module, config.gradient_accumulation_fusion)
         (group, left_out), *experts = self._split_by_group()
 
-        def take_inventory(left_out: set[str]) -> _inventory.Inventory:
-            inventory = _inventory.Inventory(module, left_out, direct)
+        def take_inventory(left_out: set[str]) -> Inventory:
+            inventory = Inventory(module, left_out, direct)
             if sharded:
                 buffers.check_movable(inventory)
             return inventory
 
-        def prepare() -> tuple[_inventory.Inventory, _engine.Settings]:
+        def prepare() -> tuple[Inventory, Settings]:
             options.check(config, ddp_config, module)
             padded = ddp_config.pad_buckets_for_high_nccl_busbw
             return take_inventory(left_out), settings_for(
@@ -147,7 +150,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
 
         dense = self._start(prepare, group)
         for expert_group, names in experts:
-            _creation.add_experts(dense, functools.partial(take_inventory, names), expert_group)
+            creation.add_experts(dense, functools.partial(take_inventory, names), expert_group)
         for engine in self._engines():
             if sharded:
                 engine.shard_gradients()
@@ -235,7 +238,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         if self.ddp_config.use_distributed_optimizer:
             self._check_none_unfrozen()
         for engine, bucket in self._sharded_buckets if force_all_reduce else ():
-            sequencer = engine.channel.sequencer
+            sequencer = engine.comm.sequencer
             sequencer.wait(sequencer.gather_shards(bucket.grad_data))
         if self.ddp_config.check_for_nan_in_grad or self.ddp_config.check_for_large_grads:
             self._validate_gradients()
@@ -254,7 +257,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         parts = [segment for engine in self._engines() for segment in engine.buffer.segments]
         if self._sharded_buckets:
             parts = [
-                bucket.grad_data.view(engine.channel.world, -1)[engine.channel.rank]
+                bucket.grad_data.view(engine.comm.world, -1)[engine.comm.rank]
                 for engine, bucket in self._sharded_buckets
             ]
         norm, machine = torch.nn.utils.get_total_norm(parts), get_rerun_state_machine()

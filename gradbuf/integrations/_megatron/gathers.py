@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from gradbuf._arrival import Arrivals, Gather, await_weights
-from gradbuf._engine import Engine
+from gradbuf._comm.pending_gathers import Gather, PendingGathers, await_weights
+from gradbuf._engine.engine import Engine
 from gradbuf.integrations._megatron.buffers import Bucket
 
 _numbers = itertools.count()
@@ -42,13 +42,13 @@ class Gathers:
         # Forward tends to need them in the order of registration.
         places = {id(param): place for place, param in enumerate(module.parameters())}
         self._buckets = sorted(buckets, key=lambda pair: places[id(pair[1].params_list[-1])])
-        self._arrivals = {e: Arrivals(e.channel.sequencer, e.inventory.device) for e in engines}
+        self._gathers = {e: PendingGathers(e.comm.sequencer, e.inventory.device) for e in engines}
         self._weights = _Weights.CURRENT
         self._hooks: list[RemovableHandle] = []
         _all[next(_numbers)] = self
 
     def _aborts(self) -> int:
-        return sum(engine.abort.count for engine in self._arrivals)
+        return sum(engine.abort.count for engine in self._gathers)
 
     @property
     def _weights(self) -> _Weights:
@@ -64,19 +64,19 @@ class Gathers:
         """Collective. Whatever reads a weight next waits for its bucket."""
         self.wait()
         self._weights = _Weights.CURRENT
-        started: dict[Engine, list[Gather]] = {engine: [] for engine in self._arrivals}
+        started: dict[Engine, list[Gather]] = {engine: [] for engine in self._gathers}
         for engine, bucket in self._buckets:
             assert bucket.param_data is not None
-            if engine.family and engine.channel.world > 1:
-                transfer = engine.channel.sequencer.gather_shards(bucket.param_data)
+            if engine.family and engine.comm.world > 1:
+                transfer = engine.comm.sequencer.gather_shards(bucket.param_data)
                 started[engine].append(Gather(bucket.params_list, transfer))
         for engine, gathers in started.items():
-            self._arrivals[engine].expect(gathers, (), self._module())
+            self._gathers[engine].expect(gathers, (), self._module())
 
     def wait(self) -> None:
         # Last first, since their guards may lie on one module.
-        for arrivals in reversed(self._arrivals.values()):
-            arrivals.await_all()
+        for pending in reversed(self._gathers.values()):
+            pending.await_all()
 
     def gather_now(self) -> None:
         """Collective. A step that is still to come does not write into a gather in flight."""

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _arguments, _engine, _inventory
-from gradbuf._layout import BucketLayout, round_up
+from gradbuf._buffers.inventory import Inventory, expert_names
+from gradbuf._buffers.layout import BucketLayout, round_up
+from gradbuf._ddp import arguments
+from gradbuf._engine.engine import Settings
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
 
 # Where its generations keep their process groups.
@@ -30,7 +32,7 @@ def _data_parallel_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup |
                 "gradbuf: LocalDDP cannot find Megatron's data-parallel group. Call "
                 "initialize_model_parallel() first, or pass process_group=."
             )
-    return _arguments.resolve_group(given, None, None)
+    return arguments.resolve_group(given, None, None)
 
 
 class _Packed:
@@ -89,14 +91,14 @@ class LocalDDP(MegatronWrapper):
         if isinstance(module, nn.Module) and not list(module.parameters()):
             return
 
-        def prepare() -> tuple[_inventory.Inventory, _engine.Settings]:
-            _arguments.check_module(module)
-            if experts := _inventory.expert_names(module, ()):
+        def prepare() -> tuple[Inventory, Settings]:
+            arguments.check_module(module)
+            if experts := expert_names(module, ()):
                 raise ValueError(
                     f"gradbuf: '{min(experts)}' has allreduce=False, and LocalDDP has no group "
                     "for experts. Use the wrapper for Megatron Core."
                 )
-            inventory = _inventory.Inventory(module, set(), direct_names(module))
+            inventory = Inventory(module, set(), direct_names(module))
             return inventory, settings_for(
                 _Packed(), publishes_grad=not contiguous, fp32_grads=not contiguous
             )

@@ -10,10 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _compiler, _creation, _family, _inventory, _report
-from gradbuf._engine import Engine, Settings, close_family
-from gradbuf._layout import Layout
-from gradbuf._parallel import Place
+from gradbuf import _compiler, _report
+from gradbuf._buffers.inventory import Inventory, all_names
+from gradbuf._buffers.layout import Layout
+from gradbuf._comm.parallel import ModelPosition
+from gradbuf._engine import creation
+from gradbuf._engine import group as _family
+from gradbuf._engine.engine import Engine, Settings, close_family
 
 # Megatron's layers and TransformerEngine's say under these names that they add into `main_grad`.
 _FUSION_SWITCHES = ("gradient_accumulation_fusion", "fuse_wgrad_accumulation")
@@ -22,7 +25,7 @@ _FUSION_SWITCHES = ("gradient_accumulation_fusion", "fuse_wgrad_accumulation")
 def direct_names(module: nn.Module, configured: bool = False) -> set[str]:
     """All parameters or none: a fused layer may be handed another module's weight."""
     switches = (vars(child).get(name) for child in module.modules() for name in _FUSION_SWITCHES)
-    return _inventory.all_names(module) if configured or any(switches) else set()
+    return all_names(module) if configured or any(switches) else set()
 
 
 def settings_for(layout: Layout, **changes: Any) -> Settings:
@@ -38,7 +41,7 @@ def settings_for(layout: Layout, **changes: Any) -> Settings:
         init_sync=False,
         init_sync_buffers=False,
         sync_buffers=False,
-        place=Place(),
+        position=ModelPosition(),
         own_optimizers=False,
         **usual | changes,
     )
@@ -51,10 +54,10 @@ class MegatronWrapper(nn.Module):
 
     def _start(
         self,
-        prepare: Callable[[], tuple[_inventory.Inventory, Settings]],
+        prepare: Callable[[], tuple[Inventory, Settings]],
         group: dist.ProcessGroup | None,
     ) -> Engine:
-        self._engine = engine = _creation.create(prepare, group)
+        self._engine = engine = creation.create(prepare, group)
         weakref.finalize(self, close_family, engine).atexit = False
         return engine
 

@@ -1,0 +1,1 @@
+"""The memory of gradients and of sharded weights, and its layout."""

@@ -1,0 +1,186 @@
+"""The fp32 buffer, and the attributes that it puts on parameters."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from gradbuf import _C, _ipc
+from gradbuf._buffers.inventory import Entry, Inventory
+from gradbuf._buffers.layout import BucketLayout, Layout
+from gradbuf._buffers.shard import Shard
+from gradbuf._buffers.sharded_grad import ShardedGrad
+from gradbuf._comm.context import CommContext
+
+_ATTRIBUTES = ("main_grad", "__getstate__")
+
+
+def _state_without_buffer(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if key not in _ATTRIBUTES}
+
+
+class GradBuffer:
+    """One contiguous segment, and a further one whenever frozen parameters become trainable."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        reducer: _C.Reducer,
+        layout: Layout,
+        comm: CommContext,
+    ) -> None:
+        self._entries = inventory.entries
+        self._device = inventory.device
+        self.reducer = reducer
+        self._layout = layout
+        self._rank = comm.rank
+        self._world = comm.world
+        self._resume_local_sums = functools.partial(comm.sequencer.resume_local_sums, reducer)
+        # Unfrozen slots that have a `main_grad` of their own until the next sync.
+        self._provisional: set[int] = set()
+        self.segments: list[torch.Tensor] = []
+        self.buckets: list[BucketLayout] = []
+        # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat slice of it.
+        self.owned: dict[int, torch.Tensor] = {}
+        self.shards: dict[int, Shard] = {}
+        self._sharded_grads: dict[int, ShardedGrad] = {}
+        self._has_sharded_grads = False
+        self._lone_references = 0
+        self._plans: list[list[BucketLayout]] = []
+        self._grad_dtypes: dict[int, torch.dtype | None] = {}
+
+    @property
+    def placed(self) -> list[Entry]:
+        return [self._entries[slot] for bucket in self.buckets for slot in bucket.slots]
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        if isinstance(tensor, ShardedGrad):
+            return True
+        return tensor.layout == torch.strided and any(
+            0 <= tensor.data_ptr() - segment.data_ptr() < segment.nbytes
+            for segment in self.segments
+        )
+
+    def place(self, slots: Sequence[int]) -> None:
+        plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
+        segment = self._allocate(plan)
+        self._plans.append(plan)
+        self.segments.append(segment)
+        for bucket in plan:
+            flat = segment.narrow(0, bucket.start, bucket.numel)
+            main_grads = self.reducer.add_bucket(flat, bucket.slots, bucket.offsets)
+            self.buckets.append(bucket)
+            self._equip(bucket, main_grads)
+
+    def _allocate(self, plan: Sequence[BucketLayout]) -> torch.Tensor:
+        numel = sum(bucket.numel for bucket in plan)
+        # Generation often runs in inference mode, whose tensors could not be written later.
+        with torch.inference_mode(False):
+            memory = torch.empty(numel, dtype=torch.float32, device=self._device)
+            return _ipc.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_())
+
+    def _set_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
+        attributes = vars(self._entries[slot].param)
+        attributes["main_grad"] = main_grad
+        # Pickling a parameter stores its attributes, and with main_grad the whole buffer.
+        attributes["__getstate__"] = functools.partial(_state_without_buffer, attributes)
+
+    def show_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
+        # Another wrapper's attribute stays, and the sync will refuse the shared parameter.
+        if "main_grad" not in vars(self._entries[slot].param):
+            self._provisional.add(slot)
+            self._set_main_grad(slot, main_grad)
+
+    def _equip(self, bucket: BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
+        for slot, main_grad in zip(bucket.slots, main_grads, strict=True):
+            self.owned[slot] = main_grad
+            self._set_main_grad(slot, main_grad)
+        if self.reducer.sharded:
+            self._shard(bucket)
+
+    def use_fp32_grads(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            param = self._entries[slot].param
+            self.reducer.use_fp32_grad(slot)
+            if param.grad_dtype != torch.float32 and slot not in self._grad_dtypes:
+                # None admits an fp32 `.grad`. float32 would too, but would make autograd cast.
+                self._grad_dtypes[slot] = param.grad_dtype
+                param.grad_dtype = None
+
+    def shard(self, sharded_grads: bool) -> None:
+        self._has_sharded_grads = sharded_grads
+        self.reducer.sharded = True
+        for bucket in self.buckets:
+            self._shard(bucket)
+
+    def _shard(self, bucket: BucketLayout) -> None:
+        if self._has_sharded_grads:
+            self.use_fp32_grads(bucket.slots)
+        start, stop = bucket.shard(self._rank, self._world)
+        for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
+            # Zeroing `.grad` must not look like a write into `main_grad`, hence `.data`.
+            whole = self.owned[slot].data
+            shard = self.shards[slot] = Shard.of(whole, start - offset, stop - offset)
+            self.owned[slot] = shard.cut(whole)
+            if self._has_sharded_grads:
+                self._new_sharded_grad(slot, whole)
+            else:
+                self.reducer.shard(slot, None, shard.start, shard.stop)
+
+    def _new_sharded_grad(self, slot: int, whole: torch.Tensor) -> None:
+        self._sharded_grads[slot] = ShardedGrad(
+            self._entries[slot].name, whole, self._resume_local_sums
+        )
+        self.reducer.shard(
+            slot, self._sharded_grads[slot], self.shards[slot].start, self.shards[slot].stop
+        )
+        self._lone_references = self._references(slot)
+
+    def _references(self, slot: int) -> int:
+        return sys.getrefcount(self._sharded_grads[slot])
+
+    def renew_stand_ins(self, slots: Sequence[int]) -> None:
+        """One that was kept would stand for the next gradient. Renewing all would be slow."""
+        for slot in slots:
+            if self._references(slot) > self._lone_references:
+                self._new_sharded_grad(slot, self._sharded_grads[slot].retire())
+
+    def drop_memory(self) -> None:
+        """The reducer must have dropped its own references."""
+        for entry in self.placed:
+            vars(entry.param).pop("main_grad", None)
+        self.segments = []
+        self.owned = {}
+        self._sharded_grads = {}
+
+    def restore_memory(self) -> None:
+        if self.segments:
+            return
+        self.segments = [self._allocate(plan) for plan in self._plans]
+        pairs = zip(self._plans, self.segments, strict=True)
+        homes = ((bucket, segment) for plan, segment in pairs for bucket in plan)
+        with torch.inference_mode(False):
+            for index, (bucket, segment) in enumerate(homes):
+                flat = segment.narrow(0, bucket.start, bucket.numel)
+                self._equip(bucket, self.reducer.refill_bucket(index, flat, bucket.offsets))
+
+    def release(self) -> None:
+        """Leaves the parameters as plain autograd expects them, with their whole gradients."""
+        for slot in self._provisional.union(*(bucket.slots for bucket in self.buckets)):
+            param = self._entries[slot].param
+            for attribute in _ATTRIBUTES:
+                vars(param).pop(attribute, None)
+            grad, param.grad = param.grad, None
+            if slot in self._grad_dtypes:
+                param.grad_dtype = self._grad_dtypes[slot]
+            if grad is not None and grad.shape == param.shape and not isinstance(grad, ShardedGrad):
+                param.grad = grad.to(param.grad_dtype or grad.dtype, copy=self.holds(grad))
+        self.segments = []
+        self.buckets = []
+        self._provisional = set()
+        self.owned = {}
+        self._sharded_grads = {}

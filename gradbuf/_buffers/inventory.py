@@ -1,0 +1,255 @@
+"""Lists a module's parameters and buffers, and refuses those that gradbuf cannot serve."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from gradbuf import _devices
+from gradbuf.kernels.grad_kernel import DTYPES
+
+_IGNORE_HINT = "name it in ignored_params and reduce its gradient yourself"
+
+Selection = Iterable[str | torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter that is trainable or could become so."""
+
+    name: str
+    param: nn.Parameter
+    direct: bool
+
+
+@dataclass(frozen=True)
+class BufferRef:
+    """A module buffer, found by its key because modules often replace the tensor."""
+
+    name: str
+    owner: dict[str, torch.Tensor | None]
+    key: str
+
+    def get(self) -> torch.Tensor | None:
+        return self.owner.get(self.key)
+
+
+def check_gradient_comes_in_time(name: str, param: torch.Tensor) -> None:
+    """TransformerEngine marks the parameters whose gradient it computes after their hook."""
+    if param.requires_grad and getattr(param, "skip_backward_post_hook", False):
+        raise ValueError(
+            f"gradbuf: '{name}' has skip_backward_post_hook, so its layer would write its gradient "
+            "after the bucket has left. Build the layer without delay_wgrad_compute."
+        )
+
+
+def names_of(module: nn.Module, selection: Selection, argument: str) -> set[str]:
+    """Returns every name under which the module holds the selected tensors."""
+    if isinstance(selection, (str, torch.Tensor)):
+        raise TypeError(
+            f"gradbuf: {argument} takes a list of names or parameters, not a single one."
+        )
+    named = _named_tensors(module)
+    held = {id(tensor) for tensor in named.values()}
+    chosen = set()
+    for item in selection:
+        tensor = named.get(item) if isinstance(item, str) else item
+        if id(tensor) not in held:
+            what = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+            raise ValueError(f"gradbuf: {argument} has {what} that is not in the module.")
+        chosen.add(id(tensor))
+    return {name for name, tensor in named.items() if id(tensor) in chosen}
+
+
+def names_ignored_by_torch(module: nn.Module) -> set[str]:
+    # torch spells a parameter of the root module both 'weight' and '.weight'.
+    names = {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+    return names_of(module, names & _named_tensors(module).keys(), "") if names else set()
+
+
+def expert_names(module: nn.Module, selection: Selection) -> set[str]:
+    """The selected tensors, those with Megatron's mark, and the buffers of expert modules."""
+    names = names_of(module, selection, "expert_params")
+    params = dict(module.named_parameters(remove_duplicate=False))
+    names |= {name for name, param in params.items() if not getattr(param, "allreduce", True)}
+    for prefix, child in module.named_modules(remove_duplicate=False) if names else ():
+        own = {name for name, _ in child.named_parameters(prefix, remove_duplicate=False)}
+        if own and own <= names:
+            names |= {name for name, _ in child.named_buffers(prefix, remove_duplicate=False)}
+    return names
+
+
+def all_names(module: nn.Module) -> set[str]:
+    return set(_named_tensors(module))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one span of memory, in any order."""
+    if tensor.layout != torch.strided:
+        return False
+    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+    return tensor.is_contiguous() or tensor.permute(dims).is_contiguous()
+
+
+def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(
+        module.named_buffers(remove_duplicate=False)
+    )
+
+
+def _holders(tensor: torch.Tensor) -> int:
+    """Counts the graphs and views that hold the tensor, and all of Python as one."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def _check_tensor(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            f"gradbuf: '{name}' is a lazy module's and has no shape yet. Run one forward pass "
+            "before wrapping."
+        )
+    if tensor.is_meta:
+        raise ValueError(
+            f"gradbuf: '{name}' is on the meta device. Materialise the model before wrapping it, "
+            "for example with to_empty()."
+        )
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        raise ValueError(
+            f"gradbuf: '{name}' is a {type(tensor).__name__}, and only plain tensors are "
+            f"supported. Use its local tensor, or {_IGNORE_HINT}."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError(f"gradbuf: '{name}' is not a dense tensor. Make it so, or {_IGNORE_HINT}.")
+
+
+def check_trainable(entry: Entry) -> None:
+    if entry.param.dtype not in DTYPES:
+        raise ValueError(
+            f"gradbuf: '{entry.name}' is {entry.param.dtype}, and an fp32 main_grad serves only "
+            f"float32, bfloat16 and float16. Convert or freeze it, or {_IGNORE_HINT}."
+        )
+
+
+class _Registrations:
+    """Counts registrations in any module, so that a forward need not walk its own each time."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        nn.modules.module.register_module_parameter_registration_hook(self._add)
+        nn.modules.module.register_module_module_registration_hook(self._add)
+
+    def _add(self, module: nn.Module, name: str, value: object) -> None:
+        self.count += 1
+
+
+_registrations = functools.cache(_Registrations)
+
+
+class Inventory:
+    """Holds no strong reference to the module, which may itself refer to its wrapper."""
+
+    def __init__(self, module: nn.Module, ignored: set[str], direct: set[str]) -> None:
+        self.module = weakref.ref(module)
+        self._ignored = ignored
+        self.params = {n: p for n, p in module.named_parameters() if n not in ignored}
+        self.buffers = [
+            BufferRef(
+                name, module.get_submodule(name.rpartition(".")[0])._buffers, name.split(".")[-1]
+            )
+            for name, _ in module.named_buffers(remove_duplicate=False)
+            if name not in ignored
+        ]
+        for name, param in self.params.items():
+            _check_tensor(name, param)
+        self.entries = [
+            # Megatron's and TransformerEngine's fused layers look for this attribute.
+            Entry(name, param, name in direct or hasattr(param, "grad_added_to_main_grad"))
+            for name, param in self.params.items()
+            if param.is_floating_point() or param.is_complex()
+        ]
+        for entry in self.entries:
+            if entry.param.requires_grad:
+                check_trainable(entry)
+        self.device = self._one_device()
+        self._buffer_holders = {n: _holders(t) for n, t in self.buffer_tensors().items()}
+        self._checked_at = _registrations().count
+        self._strangers: dict[str, nn.Parameter] = {}
+
+    def _one_device(self) -> torch.device:
+        if not self.entries:
+            raise ValueError("gradbuf: the module has no parameter that could be trained.")
+        first = self.entries[0]
+        for name, param in self.params.items():
+            if param.device != first.param.device:
+                raise ValueError(
+                    f"gradbuf: '{first.name}' is on {first.param.device} but '{name}' is on "
+                    f"{param.device}. Wrap each device's part of the model separately."
+                )
+        if not _devices.is_supported(first.param.device):
+            raise ValueError(
+                f"gradbuf: '{first.name}' is on {first.param.device}, and the model must be on "
+                "the CPU or on torch's accelerator."
+            )
+        return first.param.device
+
+    def covers(self, other: Inventory) -> bool:
+        """Whether this model includes the other's module, or else all its parameters."""
+        ours, theirs = self.module(), other.module()
+        if ours is not None and any(module is theirs for module in ours.modules()):
+            return True
+        return set(map(id, other.params.values())) <= set(map(id, self.params.values()))
+
+    def buffer_tensors(self) -> dict[str, torch.Tensor]:
+        found = ((buffer.name, buffer.get()) for buffer in self.buffers)
+        return {name: tensor for name, tensor in found if tensor is not None}
+
+    def unshare_saved_buffers(self) -> None:
+        """A graph that is still to be run must keep the values that its forward used."""
+        tensors = self.buffer_tensors()
+        saved = (t for name, t in tensors.items() if _holders(t) > self._buffer_holders[name])
+        copies = {id(tensor): tensor.detach().clone() for tensor in saved}
+        for buffer in self.buffers:
+            if id(buffer.get()) in copies:
+                buffer.owner[buffer.key] = copies[id(buffer.get())]
+
+    def check_buffers(self) -> None:
+        for name, tensor in self.buffer_tensors().items():
+            _check_tensor(name, tensor)
+
+    def describe_params(self) -> list[str]:
+        direct = {entry.name for entry in self.entries if entry.direct}
+        return [
+            f"{'trainable' if param.requires_grad else 'frozen'} parameter '{name}' "
+            f"({param.dtype}, shape {tuple(param.shape)}"
+            f"{'' if param.is_contiguous() else f', strides {param.stride()}'}"
+            f"{', written directly' if name in direct else ''})"
+            for name, param in self.params.items()
+        ]
+
+    def describe_buffers(self) -> list[str]:
+        return [
+            f"buffer '{name}' ({tensor.dtype}, shape {tuple(tensor.shape)})"
+            for name, tensor in self.buffer_tensors().items()
+        ]
+
+    def check_no_new_parameters(self, module: nn.Module) -> None:
+        """Raises for a trainable parameter whose gradient would silently stay local."""
+        if self._checked_at != _registrations().count:
+            self._checked_at = _registrations().count
+            known = {id(param) for param in self.params.values()}
+            self._strangers = {
+                name: param
+                for name, param in module.named_parameters()
+                if id(param) not in known and name not in self._ignored
+            }
+        for name, param in self._strangers.items():
+            if param.requires_grad:
+                raise RuntimeError(
+                    f"gradbuf: '{name}' was added or replaced after wrapping, so its gradient "
+                    "would not be reduced. Wrap the model again."
+                )

@@ -1,0 +1,1 @@
+"""The replacement for torch's DistributedDataParallel."""

@@ -1,0 +1,402 @@
+"""gradbuf in place of torch's DistributedDataParallel."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.utils import _to_kwargs
+
+from gradbuf import _compiler, _report
+from gradbuf._buffers.inventory import (
+    Inventory,
+    Selection,
+    all_names,
+    names_ignored_by_torch,
+    names_of,
+)
+from gradbuf._buffers.layout import BucketCaps
+from gradbuf._comm.context import meet
+from gradbuf._comm.hook import CommHook, Hook, hook_name
+from gradbuf._comm.parallel import ParallelGroups, position_in
+from gradbuf._ddp import arguments
+from gradbuf._ddp.join import GradbufJoinHook, check_can_join, throws_early
+from gradbuf._ddp.pipelining import follow_schedules
+from gradbuf._engine import creation
+from gradbuf._engine import group as _family
+from gradbuf._engine.engine import Engine, Settings, close_family
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"gradbuf: {name} is not supported. {remedy}")
+
+    return refuse
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReducerCalls:
+    """What Lightning, Accelerate and torch's pipelining call on torch's `reducer`."""
+
+    engines: Sequence[Engine]
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        """The next backward syncs, even if its forward ran under no_sync()."""
+        follow_schedules()
+        for engine in self.engines:
+            engine.reducer.sync_next_backward = True
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """Averages gradients over the ranks into fp32 `main_grad` buffers, while backward runs.
+
+    Takes torch's arguments, and docs/migrating.md says what each does here. All ranks of the group
+    must construct it together. Without a process group it works as one rank.
+
+    Args:
+        fp32_grads: make `.grad` the fp32 `main_grad` itself for 16-bit parameters too. This saves
+            a cast and its memory, but the optimizer must accept such gradients.
+        ignored_params: parameters and buffers, or their names, that gradbuf leaves alone.
+        direct_grad_params: parameters, or their names, whose layers add into `main_grad`
+            themselves.
+        wire_dtype: torch.bfloat16 or torch.float16 sends half the bytes. Sums stay in fp32.
+        parallel_groups: a gradbuf.ParallelGroups, in place of `process_group`.
+        expert_params: parameters, or their names, that differ across `parallel_groups.expert`.
+    """
+
+    process_group: dist.ProcessGroup | None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: DeviceMesh | None = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
+        *,
+        fp32_grads: bool = False,
+        ignored_params: Selection = (),
+        direct_grad_params: Selection = (),
+        wire_dtype: torch.dtype = torch.float32,
+        parallel_groups: ParallelGroups | None = None,
+        expert_params: Selection = (),
+    ) -> None:
+        # torch's own constructor would build its reducer.
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        self._engine: Engine | None = None
+        self._require_sync = True
+        self.process_group = arguments.resolve_group(process_group, device_mesh, parallel_groups)
+        self._expert_group = None if parallel_groups is None else parallel_groups.expert_data
+
+        def prepare() -> tuple[Inventory, Settings]:
+            arguments.check_supported(module, mixed_precision, lazy_bucket_allocation)
+            self.module = module
+            self.parameters_to_ignore = names_ignored_by_torch(module)
+            self.parameters_to_ignore |= names_of(module, ignored_params, "ignored_params")
+            self._direct_names = names_of(module, direct_grad_params, "direct_grad_params")
+            position = position_in(parallel_groups, self.process_group)
+            self._expert_names = arguments.resolve_experts(
+                module,
+                expert_params,
+                self.parameters_to_ignore,
+                parallel_groups,
+                self.process_group,
+            )
+            flag = arguments.as_flag
+            legacy = broadcast_buffers is None or flag("broadcast_buffers", broadcast_buffers)
+            sync_buffers = legacy if forward_sync_buffers is None else forward_sync_buffers
+            caps = BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list)
+            # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
+            self.bucket_bytes_cap = max(4 * max(caps.sizes), 2**20)
+            self._settings = Settings(
+                layout=caps,
+                fp32_grads=flag("fp32_grads", fp32_grads),
+                init_sync=flag("init_sync", init_sync),
+                init_sync_buffers=legacy or forward_sync_buffers is not None,
+                sync_buffers=flag("forward_sync_buffers", sync_buffers),
+                wire_dtype=arguments.check_wire_dtype(wire_dtype),
+                position=position,
+                has_experts=bool(self._expert_names),
+            )
+            inventory = self._take_inventory()
+            self.device_ids, self.output_device = arguments.resolve_devices(
+                device_ids, output_device, inventory.device
+            )
+            return inventory, self._settings
+
+        self._start(prepare, "wrap its model")
+
+        # Hosts and torch's compiler read these. Only the last has an effect.
+        self.dim = dim
+        self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.static_graph = static_graph
+        self._static_graph_delay_allreduce_enqueued = True
+        self.require_forward_param_sync = True
+        self._require_manual_backward_finalization = False
+        self.use_side_stream_for_tensor_copies = True
+
+    def _take_inventory(self, experts: bool = False) -> Inventory:
+        others = self._expert_names
+        if experts:
+            others = all_names(self.module) - others
+        left_out = self.parameters_to_ignore | others
+        return Inventory(self.module, left_out, self._direct_names)
+
+    def _start(self, prepare: Callable[[], tuple[Inventory, Settings]], call: str) -> None:
+        engine = creation.create(prepare, self.process_group, call)
+        # At exit the memory goes anyway, and closing would copy every gradient.
+        weakref.finalize(self, close_family, engine).atexit = False
+        if self._expert_names:
+            creation.add_experts(engine, lambda: self._take_inventory(True), self._expert_group)
+        self._engine = engine
+        self.device = engine.inventory.device
+        self.device_type = self.device.type
+        self.require_backward_grad_sync = self._require_sync
+
+    def _running_engine(self) -> Engine:
+        """A copy of a wrapper gets its engine here, when it is first trained."""
+        if self._engine is None:
+            if self._on_subgroup and self.process_group is None:
+                raise RuntimeError(
+                    "gradbuf: this wrapper was unpickled without its process group. Wrap its "
+                    ".module again."
+                )
+            self.process_group = arguments.resolve_group(self.process_group, None, None)
+            settings = dataclasses.replace(self._settings, init_sync=False)
+            call = "start its copy of a wrapper, as any forward outside torch.no_grad() does"
+            self._start(lambda: (self._take_inventory(), settings), call)
+        assert self._engine is not None
+        return self._engine
+
+    def _engines(self) -> list[Engine]:
+        return _family.members(self._running_engine())
+
+    @_compiler.passed_over
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        compiled = _compiler.frame_compiler() is not None
+        inputs, kwargs, trains = self._before_forward(inputs, kwargs, compiled)
+        # This tells the compiler to cut its graph at bucket boundaries, which keeps the overlap.
+        with self._inside_ddp_forward():
+            output = self.module(*inputs, **kwargs)
+        return self._after_forward(output) if trains else output
+
+    @torch._disable_dynamo
+    def _before_forward(self, inputs: Any, kwargs: Any, compiled: bool) -> tuple[Any, Any, bool]:
+        for member in self._engine.family if compiled and self._engine else ():
+            if member.weights is not None:
+                member.weights.await_gathers()
+        if self.device_ids and (inputs or kwargs):
+            target = torch.device(self.device_type, self.device_ids[0])
+            moved = _to_kwargs(inputs, kwargs, target, self.use_side_stream_for_tensor_copies)
+            inputs, kwargs = moved[0][0], moved[1][0]
+        if not torch.is_grad_enabled():
+            return inputs, kwargs, False
+        if self._engine is None and not any(p.requires_grad for p in self.module.parameters()):
+            return inputs, kwargs, False
+        engine = self._running_engine()
+        if throws_early(self):
+            Join.notify_join_context(self)
+        return inputs, kwargs, _family.before_forward(engine, self.module)
+
+    @torch._disable_dynamo
+    def _after_forward(self, output: Any) -> Any:
+        return _family.after_forward(self._running_engine(), output, self.module.training)
+
+    def zero_grad_buffer(self) -> None:
+        """Zeroes every `main_grad` now and sets every `.grad` to None."""
+        _family.zero(self._running_engine())
+
+    def release_grad_buffer(self) -> None:
+        """Frees the buffer and every gradient. Refused while some are still to be used."""
+        for engine in self._engines():
+            engine.check_no_gradients_in_use()
+        for engine in self._engines():
+            engine.drop_memory()
+
+    def restore_grad_buffer(self) -> None:
+        """Allocates a released buffer again. Training does this by itself when it needs one."""
+        for engine in self._engines():
+            engine.restore_memory()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._engine is not None:
+            self._engine.end_aborted_step()
+
+    def finish_grad_sync(self) -> None:
+        """Reduces whatever is not reduced yet. All ranks call it, with or without a backward."""
+        _family.finish_sync(self._running_engine())
+
+    def abort_step(self) -> None:
+        """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""
+        _family.abort(self._running_engine())
+
+    @property
+    def step_aborted(self) -> bool:
+        """Whether any rank aborted this step. It lasts until the next forward or optimizer step."""
+        return self._engine is not None and self._engine.aborted
+
+    def report(self) -> _report.Report:
+        """Describes the last sync on this rank. On a GPU, waits for it to finish."""
+        if self._engine is None:
+            raise RuntimeError("gradbuf: this copy of a wrapper has not been trained yet.")
+        return _report.report(self._engines())
+
+    def register_comm_hook(self, state: object, hook: Hook) -> None:
+        """Has `hook` reduce each bucket, as in torch. All ranks call it, once."""
+        engine = self._running_engine()
+        group = self.process_group
+        rendezvous = None if group is None else meet(group, "call register_comm_hook()")
+        with contextlib.nullcontext() if rendezvous is None else rendezvous.raising_together():
+            if not callable(hook):
+                raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
+            if self._settings.wire_dtype != torch.float32:
+                raise ValueError(
+                    "gradbuf: a comm hook decides what is sent, so leave out wire_dtype."
+                )
+            if engine.comm_hook is not None:
+                raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
+        if rendezvous and (difference := rendezvous.first_difference([hook_name(hook)])):
+            raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
+        engine.comm_hook = CommHook(state, hook, engine.comm)
+        engine.reducer.has_comm_hook = True
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the ranks may run different numbers of steps."""
+        check_can_join(self._running_engine())
+        if self._running_engine().comm.parent() is None:
+            return contextlib.nullcontext()
+        return Join(
+            [self],
+            enable,
+            throw_on_early_termination,
+            divide_by_initial_world_size=divide_by_initial_world_size,
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        divide = kwargs.get("divide_by_initial_world_size", True)
+        return GradbufJoinHook(self, self._running_engine(), divide)
+
+    @property
+    def reducer(self) -> _ReducerCalls:  # type: ignore[override]
+        return _ReducerCalls(self._engine.family if self._engine else ())
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self._require_sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._require_sync = bool(value)
+        for engine in self._engine.family if self._engine else ():
+            engine.reducer.require_sync = bool(value)
+
+    @property
+    def forward_sync_buffers(self) -> bool:
+        return self._settings.sync_buffers
+
+    @forward_sync_buffers.setter
+    def forward_sync_buffers(self, value: bool) -> None:
+        self._settings = dataclasses.replace(self._settings, sync_buffers=bool(value))
+        for engine in self._engine.family if self._engine else ():
+            engine.sync_buffers(bool(value))
+
+    broadcast_buffers = forward_sync_buffers
+
+    # Backward always finishes the sync itself, so finishing by hand has nothing left to do.
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        return self._require_manual_backward_finalization
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        self._require_manual_backward_finalization = required
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        return self._require_manual_backward_finalization
+
+    def finalize_backward(self) -> None:
+        if torch._C._current_graph_task_id() != -1:
+            raise RuntimeError("gradbuf: call finalize_backward() after backward has returned.")
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
+    _register_builtin_comm_hook = _unsupported(
+        "_register_builtin_comm_hook", "Pass the Python hook to register_comm_hook."
+    )
+    _register_buffer_comm_hook = _unsupported(
+        "_register_buffer_comm_hook", "Pass broadcast_buffers=False and sync buffers yourself."
+    )
+    _register_fused_optim = _unsupported("_register_fused_optim", "Step after backward.")
+    _update_process_group = _unsupported("_update_process_group", "Wrap the model again.")
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = self.__dict__.get("_modules", {}).get("module")
+            if module is None or name.startswith("__"):
+                raise
+            return getattr(module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__ | {"_engine": None, "process_group": None, "_expert_group": None}
+        state.pop("_compiled_call_impl", None)
+        if self.process_group is not None:
+            state["_on_subgroup"] = self.process_group is not dist.group.WORLD or bool(
+                self._expert_names
+            )
+        state.setdefault("_on_subgroup", False)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        Joinable.__init__(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.process_group, twin._expert_group = self.process_group, self._expert_group
+        return twin

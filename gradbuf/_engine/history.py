@@ -1,0 +1,69 @@
+"""Each optimizer's last step on a wrapper, which tells whether its gradients are still unreduced.
+
+A step that reduces is collective. So the evidence must be such that all ranks have it, or none.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+from torch.optim import Optimizer
+
+from gradbuf import _C
+
+
+@dataclass(frozen=True)
+class _Counts:
+    backwards: int
+    syncs: int
+    syncs_by_steps: int
+
+
+class StepHistory:
+    def __init__(self, reducer: _C.Reducer, slots: dict[int, int]) -> None:
+        self._reducer = reducer
+        self._slots = slots
+        self._syncs_by_steps = 0
+        self._last: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
+        # Those whose latest gradients were assigned, and not made by a backward.
+        self._assigning: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def _now(self) -> _Counts:
+        return _Counts(self._reducer.backwards, self._reducer.syncs, self._syncs_by_steps)
+
+    def note(self, optimizer: Optimizer) -> None:
+        self._last[optimizer] = self._now()
+
+    def note_syncs(self, optimizer: Optimizer, count: int) -> None:
+        """A stock optimizer's step has made them."""
+        self._syncs_by_steps += count
+        self._assigning.add(optimizer)
+
+    def on_present_gradients(self) -> list[Optimizer]:
+        now = self._now()
+        return [optimizer for optimizer, then in self._last.items() if then == now]
+
+    def owes_sync(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer is about to use gradients that no backward has made.
+
+        Those that the user edits after a backward, or sums under no_sync(), are left as they are.
+        """
+        if self._reducer.sync_next_backward:
+            return True
+        if not self._reducer.require_sync:
+            return False
+        params = (id(param) for group in optimizer.param_groups for param in group["params"])
+        grads = self._reducer.grads([self._slots[key] for key in params if key in self._slots])
+        now, then = self._now(), self._last.get(optimizer)
+        if then == now:
+            # A rank that has nothing to assign this time must still take part.
+            unreduced = grads.present and not grads.left_local
+            return grads.assigned or unreduced or optimizer in self._assigning
+        only_steps_synced = then is not None and (
+            now.backwards == then.backwards
+            and now.syncs - now.syncs_by_steps == then.syncs - then.syncs_by_steps
+        )
+        if not only_steps_synced:
+            self._assigning.discard(optimizer)
+        return grads.assigned or (only_steps_synced and grads.changed)

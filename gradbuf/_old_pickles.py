@@ -1,0 +1,37 @@
+"""Keeps the pickles of earlier releases loadable. They name classes by the paths they had then.
+
+Whenever a class that can be pickled moves or is renamed, add its old path to `_MOVED`.
+"""
+
+import sys
+import types
+from typing import Any
+
+from gradbuf._buffers.layout import BucketCaps
+from gradbuf._buffers.shard import Shard
+from gradbuf._comm.parallel import ModelPosition
+from gradbuf._ddp.wrapper import DistributedDataParallel
+from gradbuf._engine.engine import Settings
+from gradbuf.integrations._routing import FrameworkScaler
+
+
+class _OldSettings(Settings):
+    """Its `position` was called `place`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, position=state["place"])
+        del vars(self)["place"]
+        object.__setattr__(self, "__class__", Settings)
+
+
+_MOVED: dict[str, dict[str, type]] = {
+    "gradbuf._ddp": {"DistributedDataParallel": DistributedDataParallel},
+    "gradbuf._engine": {"Settings": _OldSettings},
+    "gradbuf._layout": {"BucketCaps": BucketCaps},
+    "gradbuf._parallel": {"Place": ModelPosition},
+    "gradbuf._slices": {"Slice": Shard},
+    "gradbuf.integrations._routing": {"HostScaler": FrameworkScaler},
+}
+
+for _path, _classes in _MOVED.items():
+    vars(sys.modules.setdefault(_path, types.ModuleType(_path))).update(_classes)
