@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from gradbuf._comm.stall import StallMonitor
-from gradbuf._engine.engine import Engine
+from gradbuf._engine.callbacks import ReducerCallbacks
 
 class Kernel:
     def run(self, rows: Sequence[tuple[torch.Tensor, torch.Tensor | None, int, int]], /) -> int: ...
@@ -94,7 +94,7 @@ class Reducer:
         wire: torch.dtype,
         device: torch.device,
         kernel: Kernel,
-        host: Engine,
+        callbacks: ReducerCallbacks,
         /,
     ) -> None: ...
     def last_backward_of(self, slot: int, /) -> int: ...

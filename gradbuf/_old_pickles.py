@@ -1,6 +1,7 @@
 """Keeps the pickles of earlier releases loadable. They name classes by the paths they had then.
 
-Whenever a class that can be pickled moves or is renamed, add its old path to `_MOVED`.
+Whenever a class that can be pickled moves or is renamed, add its old path to `_MOVED`. If that
+module still exists it must be imported by then, or an empty one would take its name.
 """
 
 import sys
@@ -12,7 +13,10 @@ from gradbuf._buffers.shard import Shard
 from gradbuf._comm.parallel import ModelPosition
 from gradbuf._ddp.wrapper import DistributedDataParallel
 from gradbuf._engine.engine import Settings
-from gradbuf.integrations._routing import FrameworkScaler
+from gradbuf._engine.report import BucketReport, Report
+from gradbuf.integrations._lightning_shared import FrameworkScaler
+from gradbuf.optim import DynamicLossScale
+from gradbuf.optim._binding import Options
 
 
 class _OldSettings(Settings):
@@ -29,8 +33,12 @@ _MOVED: dict[str, dict[str, type]] = {
     "gradbuf._engine": {"Settings": _OldSettings},
     "gradbuf._layout": {"BucketCaps": BucketCaps},
     "gradbuf._parallel": {"Place": ModelPosition},
+    "gradbuf._report": {"BucketReport": BucketReport, "Report": Report},
     "gradbuf._slices": {"Slice": Shard},
+    "gradbuf.integrations._lightning_shared": {"_Scaler": FrameworkScaler},
     "gradbuf.integrations._routing": {"HostScaler": FrameworkScaler},
+    "gradbuf.optim._base": {"Options": Options},
+    "gradbuf.optim._scaler": {"DynamicLossScale": DynamicLossScale},
 }
 
 for _path, _classes in _MOVED.items():

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 
-from gradbuf._buffers.inventory import is_dense
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one span of memory, in any order."""
+    if tensor.layout != torch.strided:
+        return False
+    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+    return tensor.is_contiguous() or tensor.permute(dims).is_contiguous()
 
 
-@dataclass(frozen=True)
 class _Span:
-    name: str
-    tensor: torch.Tensor
-    written: bool
-    start: int
-    stop: int
-
-
-def _span(name: str, tensor: torch.Tensor, written: bool) -> _Span:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((size - 1) * stride for size, stride in steps)
-    start = tensor.data_ptr()
-    return _Span(name, tensor, written, start, start + (last + 1) * tensor.element_size())
+    def __init__(self, name: str, tensor: torch.Tensor, written: bool) -> None:
+        self.name, self.tensor, self.written = name, tensor, written
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        last = sum((size - 1) * stride for size, stride in steps)
+        self.start = tensor.data_ptr()
+        self.stop = self.start + (last + 1) * tensor.element_size()
 
 
 def _clusters(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
@@ -69,7 +67,7 @@ def _check_cluster(cluster: list[_Span]) -> None:
 def check_unshared_memory(named: Iterable[tuple[str, torch.Tensor]], written: set[int]) -> None:
     """Raises if a tensor whose id is in `written` overlaps another, or itself."""
     strided = {id(t): (n, t) for n, t in named if t.layout == torch.strided and t.numel() > 0}
-    spans = (_span(name, tensor, key in written) for key, (name, tensor) in strided.items())
+    spans = (_Span(name, tensor, key in written) for key, (name, tensor) in strided.items())
     for cluster in _clusters(spans):
         if len(cluster) > 1 or not all(is_dense(span.tensor) for span in cluster):
             _check_cluster(cluster)

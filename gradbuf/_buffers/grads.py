@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from gradbuf import _C, _ipc
+from gradbuf import _C
 from gradbuf._buffers.inventory import Entry, Inventory
 from gradbuf._buffers.layout import BucketLayout, Layout
 from gradbuf._buffers.shard import Shard
 from gradbuf._buffers.sharded_grad import ShardedGrad
 from gradbuf._comm.context import CommContext
+from gradbuf._torch import patches
 
 _ATTRIBUTES = ("main_grad", "__getstate__")
 
@@ -27,11 +28,7 @@ class GradBuffer:
     """One contiguous segment, and a further one whenever frozen parameters become trainable."""
 
     def __init__(
-        self,
-        inventory: Inventory,
-        reducer: _C.Reducer,
-        layout: Layout,
-        comm: CommContext,
+        self, inventory: Inventory, reducer: _C.Reducer, layout: Layout, comm: CommContext
     ) -> None:
         self._entries = inventory.entries
         self._device = inventory.device
@@ -44,7 +41,7 @@ class GradBuffer:
         self._provisional: set[int] = set()
         self.segments: list[torch.Tensor] = []
         self.buckets: list[BucketLayout] = []
-        # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat slice of it.
+        # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat shard of it.
         self.owned: dict[int, torch.Tensor] = {}
         self.shards: dict[int, Shard] = {}
         self._sharded_grads: dict[int, ShardedGrad] = {}
@@ -81,7 +78,7 @@ class GradBuffer:
         # Generation often runs in inference mode, whose tensors could not be written later.
         with torch.inference_mode(False):
             memory = torch.empty(numel, dtype=torch.float32, device=self._device)
-            return _ipc.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_())
+            return patches.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_())
 
     def _set_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
         attributes = vars(self._entries[slot].param)
@@ -132,19 +129,16 @@ class GradBuffer:
                 self.reducer.shard(slot, None, shard.start, shard.stop)
 
     def _new_sharded_grad(self, slot: int, whole: torch.Tensor) -> None:
-        self._sharded_grads[slot] = ShardedGrad(
-            self._entries[slot].name, whole, self._resume_local_sums
-        )
-        self.reducer.shard(
-            slot, self._sharded_grads[slot], self.shards[slot].start, self.shards[slot].stop
-        )
+        name, shard = self._entries[slot].name, self.shards[slot]
+        self._sharded_grads[slot] = ShardedGrad(name, whole, self._resume_local_sums)
+        self.reducer.shard(slot, self._sharded_grads[slot], shard.start, shard.stop)
         self._lone_references = self._references(slot)
 
     def _references(self, slot: int) -> int:
         return sys.getrefcount(self._sharded_grads[slot])
 
-    def renew_stand_ins(self, slots: Sequence[int]) -> None:
-        """One that was kept would stand for the next gradient. Renewing all would be slow."""
+    def renew_sharded_grads(self, slots: Sequence[int]) -> None:
+        """Replaces those that the user has kept, which would otherwise edit the next gradient."""
         for slot in slots:
             if self._references(slot) > self._lone_references:
                 self._new_sharded_grad(slot, self._sharded_grads[slot].retire())

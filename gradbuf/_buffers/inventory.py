@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gradbuf import _devices
+from gradbuf import _devices, _torch
+from gradbuf._buffers import aliasing
 from gradbuf.kernels.grad_kernel import DTYPES
 
 _IGNORE_HINT = "name it in ignored_params and reduce its gradient yourself"
@@ -26,17 +27,12 @@ class Entry:
     param: nn.Parameter
     direct: bool
 
-
-@dataclass(frozen=True)
-class BufferRef:
-    """A module buffer, found by its key because modules often replace the tensor."""
-
-    name: str
-    owner: dict[str, torch.Tensor | None]
-    key: str
-
-    def get(self) -> torch.Tensor | None:
-        return self.owner.get(self.key)
+    def check_trainable(self) -> None:
+        if self.param.dtype not in DTYPES:
+            raise ValueError(
+                f"gradbuf: '{self.name}' is {self.param.dtype}, and an fp32 main_grad serves only "
+                f"float32, bfloat16 and float16. Convert or freeze it, or {_IGNORE_HINT}."
+            )
 
 
 def check_gradient_comes_in_time(name: str, param: torch.Tensor) -> None:
@@ -66,7 +62,7 @@ def names_of(module: nn.Module, selection: Selection, argument: str) -> set[str]
     return {name for name, tensor in named.items() if id(tensor) in chosen}
 
 
-def names_ignored_by_torch(module: nn.Module) -> set[str]:
+def ignored_by_torch(module: nn.Module) -> set[str]:
     # torch spells a parameter of the root module both 'weight' and '.weight'.
     names = {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
     return names_of(module, names & _named_tensors(module).keys(), "") if names else set()
@@ -88,23 +84,10 @@ def all_names(module: nn.Module) -> set[str]:
     return set(_named_tensors(module))
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill one span of memory, in any order."""
-    if tensor.layout != torch.strided:
-        return False
-    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
-    return tensor.is_contiguous() or tensor.permute(dims).is_contiguous()
-
-
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(
         module.named_buffers(remove_duplicate=False)
     )
-
-
-def _holders(tensor: torch.Tensor) -> int:
-    """Counts the graphs and views that hold the tensor, and all of Python as one."""
-    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:
@@ -118,21 +101,13 @@ def _check_tensor(name: str, tensor: torch.Tensor) -> None:
             f"gradbuf: '{name}' is on the meta device. Materialise the model before wrapping it, "
             "for example with to_empty()."
         )
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if _torch.dispatches_to_python(tensor):
         raise ValueError(
             f"gradbuf: '{name}' is a {type(tensor).__name__}, and only plain tensors are "
             f"supported. Use its local tensor, or {_IGNORE_HINT}."
         )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ValueError(f"gradbuf: '{name}' is not a dense tensor. Make it so, or {_IGNORE_HINT}.")
-
-
-def check_trainable(entry: Entry) -> None:
-    if entry.param.dtype not in DTYPES:
-        raise ValueError(
-            f"gradbuf: '{entry.name}' is {entry.param.dtype}, and an fp32 main_grad serves only "
-            f"float32, bfloat16 and float16. Convert or freeze it, or {_IGNORE_HINT}."
-        )
 
 
 class _Registrations:
@@ -157,13 +132,12 @@ class Inventory:
         self.module = weakref.ref(module)
         self._ignored = ignored
         self.params = {n: p for n, p in module.named_parameters() if n not in ignored}
-        self.buffers = [
-            BufferRef(
-                name, module.get_submodule(name.rpartition(".")[0])._buffers, name.split(".")[-1]
-            )
+        # Each buffer's dict and its key there, since modules often replace the tensor.
+        self.buffers = {
+            name: (module.get_submodule(name.rpartition(".")[0])._buffers, name.split(".")[-1])
             for name, _ in module.named_buffers(remove_duplicate=False)
             if name not in ignored
-        ]
+        }
         for name, param in self.params.items():
             _check_tensor(name, param)
         self.entries = [
@@ -174,11 +148,11 @@ class Inventory:
         ]
         for entry in self.entries:
             if entry.param.requires_grad:
-                check_trainable(entry)
+                entry.check_trainable()
         self.device = self._one_device()
-        self._buffer_holders = {n: _holders(t) for n, t in self.buffer_tensors().items()}
+        self._use_counts = {n: _torch.use_count(t) for n, t in self.buffer_tensors().items()}
         self._checked_at = _registrations().count
-        self._strangers: dict[str, nn.Parameter] = {}
+        self._added: dict[str, nn.Parameter] = {}
 
     def _one_device(self) -> torch.device:
         if not self.entries:
@@ -204,18 +178,23 @@ class Inventory:
             return True
         return set(map(id, other.params.values())) <= set(map(id, self.params.values()))
 
+    def check_unshared_memory(self, written: Iterable[torch.Tensor]) -> None:
+        """Call before moving weights, since moving one of two such tensors would untie them."""
+        named = self.params | self.buffer_tensors()
+        aliasing.check_unshared_memory(named.items(), set(map(id, written)))
+
     def buffer_tensors(self) -> dict[str, torch.Tensor]:
-        found = ((buffer.name, buffer.get()) for buffer in self.buffers)
+        found = ((name, owner.get(key)) for name, (owner, key) in self.buffers.items())
         return {name: tensor for name, tensor in found if tensor is not None}
 
     def unshare_saved_buffers(self) -> None:
         """A graph that is still to be run must keep the values that its forward used."""
         tensors = self.buffer_tensors()
-        saved = (t for name, t in tensors.items() if _holders(t) > self._buffer_holders[name])
+        saved = (t for name, t in tensors.items() if _torch.use_count(t) > self._use_counts[name])
         copies = {id(tensor): tensor.detach().clone() for tensor in saved}
-        for buffer in self.buffers:
-            if id(buffer.get()) in copies:
-                buffer.owner[buffer.key] = copies[id(buffer.get())]
+        for owner, key in self.buffers.values():
+            if id(owner.get(key)) in copies:
+                owner[key] = copies[id(owner[key])]
 
     def check_buffers(self) -> None:
         for name, tensor in self.buffer_tensors().items():
@@ -242,12 +221,12 @@ class Inventory:
         if self._checked_at != _registrations().count:
             self._checked_at = _registrations().count
             known = {id(param) for param in self.params.values()}
-            self._strangers = {
+            self._added = {
                 name: param
                 for name, param in module.named_parameters()
                 if id(param) not in known and name not in self._ignored
             }
-        for name, param in self._strangers.items():
+        for name, param in self._added.items():
             if param.requires_grad:
                 raise RuntimeError(
                     f"gradbuf: '{name}' was added or replaced after wrapping, so its gradient "

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Slots start on 256-byte boundaries, so the kernels' 128-bit paths apply.
 SLOT_ALIGNMENT = 64
-# Each rank's equal share of a bucket is a multiple of this, so a bucket can be reduce-scattered.
+# Each rank's equal shard of a bucket is a multiple of this, so a bucket can be reduce-scattered.
 SHARD_ALIGNMENT = 128
 
 _NUMEL_PER_MIB = 2**20 // 4
@@ -82,7 +82,7 @@ def _tapered(cap: int, total: int, later: int) -> int:
     """The cap of the bucket that has `later` of `total` elements after it in backward.
 
     Only those can hide its all-reduce, so it is no larger than they are. And the link is idle until
-    the first bucket leaves, so it is at most three times what comes before it.
+    the first bucket is launched, so it is at most three times what comes before it.
     """
     return min(cap, max(_SMALLEST_TAPERED_CAP, min(later, (total - later) * 3 // 4)))
 

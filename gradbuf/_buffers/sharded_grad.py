@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from gradbuf import _torch
+
 _aten = torch.ops.aten
 _ZERO_BY_NUMBER = (_aten.fill_.Scalar, _aten.mul_.Scalar, _aten.mul_.Tensor)
 _SCALE = (_aten.mul_, _aten.div_, _aten._foreach_mul_, _aten._foreach_div_)
@@ -19,17 +21,17 @@ def _listed(value: Any) -> list[Any]:
 
 class ShardedGrad(torch.Tensor):
     _parameter: str
-    # An alias holds the stand-in that it came from, which then counts as kept.
+    # The buffer's view or, after detach(), the original ShardedGrad, which then counts as kept.
     _source: torch.Tensor
-    # Makes the buffer hold this rank's own sums, in place of a share of the mean.
+    # Makes the buffer hold this rank's own sums, in place of a shard of the mean.
     _resume_local_sums: Callable[[], None]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function
 
     def __new__(
         cls, parameter: str, values: torch.Tensor, resume_local_sums: Callable[[], None]
     ) -> ShardedGrad:
-        grad = torch.Tensor._make_wrapper_subclass(
+        grad = _torch.make_wrapper_subclass(
             cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
         )
         grad._parameter = parameter
@@ -45,7 +47,7 @@ class ShardedGrad(torch.Tensor):
         return f"<sharded gradient of '{self._parameter}'>"
 
     def retire(self) -> torch.Tensor:
-        """Cuts it off from the buffer, and returns what it stood for."""
+        """Cuts it off from the buffer, and returns the buffer's view."""
         values, self._source = self._source, torch.empty(0)
         return values
 
@@ -74,20 +76,19 @@ class ShardedGrad(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         if func is _aten.detach.default:
             return cls(args[0]._parameter, args[0], args[0]._resume_local_sums)
         if func is _aten.zeros_like.default:
-            return func(
-                torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device),
-                **(kwargs or {}),
-            )
+            like = torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+            return func(like, **kwargs)
         by_zero = len(args) == 2 and isinstance(args[1], (int, float)) and args[1] == 0
         if func is _aten.zero_.default or (by_zero and func in _ZERO_BY_NUMBER):
             args[0]._buffered.zero_()
             return args[0]
         targets = _listed(args[0]) if args else []
         operands = _listed(args[1]) if len(args) > 1 else []
-        scales = func.overloadpacket in _SCALE and (kwargs or {}).get("rounding_mode") is None
+        scales = func.overloadpacket in _SCALE and kwargs.get("rounding_mode") is None
         scales = scales and all(not torch.is_tensor(x) or x.numel() == 1 for x in operands)
         adds = func.overloadpacket in _ADD
         reads_shard = any(isinstance(operand, cls) for operand in operands)
@@ -98,7 +99,7 @@ class ShardedGrad(torch.Tensor):
                     grad._resume_local_sums()
             buffered = [grad._buffered if isinstance(grad, cls) else grad for grad in targets]
             many = isinstance(args[0], (list, tuple))
-            func(buffered if many else buffered[0], *args[1:], **(kwargs or {}))
+            func(buffered if many else buffered[0], *args[1:], **kwargs)
             return None if many else args[0]
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        leaves = _torch.tree_leaves((args, kwargs))
         raise next(leaf for leaf in leaves if isinstance(leaf, cls))._refusal(f"{func} was called")

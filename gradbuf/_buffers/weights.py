@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch.utils import dlpack
 
-from gradbuf import _C, _ipc
-from gradbuf._buffers.aliasing import check_unshared_memory
+from gradbuf import _C, _torch
 from gradbuf._buffers.grads import GradBuffer
 from gradbuf._buffers.inventory import Inventory
 from gradbuf._buffers.layout import BucketLayout, pack
 from gradbuf._comm.context import CommContext
 from gradbuf._comm.pending_gathers import Gather, PendingGathers
+from gradbuf._torch import patches
 
 
 @dataclass(frozen=True)
@@ -42,21 +42,17 @@ def _address(param: torch.Tensor) -> tuple[int, torch.dtype, tuple[int, ...]]:
     return param.data_ptr(), param.dtype, param.stride()
 
 
-def _storage_users(param: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(param.untyped_storage()._cdata)
-
-
 class WeightBuffer:
     def __init__(self, inventory: Inventory, buffer: GradBuffer, comm: CommContext) -> None:
         self._inventory = inventory
         self._buffer = buffer
         self._comm = comm
         self._gathers = PendingGathers(comm.sequencer, inventory.device)
-        # By bucket, with the even block first.
+        # By bucket, with the evenly sharded dtype first.
         self._flats: dict[int, list[_FlatWeights]] = {}
         self._homes: dict[int, list[object]] = {}
         self._lone_users = 0
-        # By slot: this rank's slice, flat.
+        # By slot: this rank's shard, flat.
         self.owned: dict[int, torch.Tensor] = {}
 
     def _params(self, bucket: int) -> list[torch.nn.Parameter]:
@@ -71,9 +67,7 @@ class WeightBuffer:
         buckets = range(len(self._buffer.buckets))
         away = [b for b in buckets if self._homes.get(b) != list(map(_address, self._params(b)))]
         if away:
-            # Moving one of two such tensors would untie them.
-            tensors = self._inventory.params | self._inventory.buffer_tensors()
-            check_unshared_memory(tensors.items(), {id(p) for b in away for p in self._params(b)})
+            self._inventory.check_unshared_memory(p for b in away for p in self._params(b))
         for bucket in away:
             self._flats[bucket] = self._move_in(self._buffer.buckets[bucket])
             self._homes[bucket] = list(map(_address, self._params(bucket)))
@@ -93,7 +87,7 @@ class WeightBuffer:
                 bounds = [at + end for at, p in shards if p.numel for end in (p.start, p.stop)]
                 shard = (min(bounds, default=0), max(bounds, default=0))
             flat = torch.zeros(numel, dtype=dtype, device=self._inventory.device)
-            _ipc.allow_sharing_parts(flat)
+            patches.allow_sharing_parts(flat)
             for slot, offset in offsets.items():
                 self._move(slot, flat[offset : offset + numels[slot]])
             flats.append(_FlatWeights(flat, shard))
@@ -107,7 +101,7 @@ class WeightBuffer:
             own = dlpack.from_dlpack(dlpack.to_dlpack(home))
             param.data = shard.reshape(own).copy_(param.detach())
             del own
-            self._lone_users = _storage_users(param)
+            self._lone_users = _torch.storage_use_count(param)
 
     def gather(self, buckets: Iterable[int], changed: set[int], overlap: bool) -> None:
         """Collective. With `overlap`, whatever reads a weight next waits for its bucket.
@@ -128,15 +122,15 @@ class WeightBuffer:
             transfer = self._comm.sequencer.gather_shards(self._flats[bucket][0].flat)
             gathers.append(Gather(self._params(bucket), transfer))
         module = self._inventory.module()
-        unguarded = (
-            self._unguardable(gathers, module) if overlap and module is not None else gathers
-        )
+        unguarded = gathers
+        if overlap and module is not None:
+            unguarded = self._unguardable(gathers, module)
         self._gathers.expect(gathers, unguarded, module)
 
     def _poison(self, bucket: int, changed: set[int]) -> None:
         """A reader that slips past the guards then finds NaN, not the last step's weights.
 
-        The others get the bits that they have, and a graph that saved them may still read them.
+        Unchanged weights are spared: the gather rewrites the same bits, and a graph may read them.
         """
         layout, flat = self._buffer.buckets[bucket], self._flats[bucket][0].flat
         own_start, own_stop = layout.shard(self._comm.rank, self._comm.world)
@@ -153,12 +147,12 @@ class WeightBuffer:
         scripted = {id(param) for script in scripts for param in script.parameters(recurse=False)}
 
         def exposed(param: torch.Tensor) -> bool:
-            aliased = param.numel() > 0 and _storage_users(param) > self._lone_users
+            aliased = param.numel() > 0 and _torch.storage_use_count(param) > self._lone_users
             return aliased or id(param) in scripted
 
         return [gather for gather in gathers if any(map(exposed, gather.params))]
 
     def _in_forward_order(self, buckets: Iterable[int]) -> list[int]:
-        # All ranks sent the buckets of the last sync in the same order.
-        sent = self._comm.sequencer.record(self._buffer.reducer).buckets
-        return sorted(buckets, key=lambda b: -(sent[b].position if b < len(sent) else b))
+        # All ranks launched the buckets of the last sync in the same order.
+        launched = self._comm.sequencer.record(self._buffer.reducer).buckets
+        return sorted(buckets, key=lambda b: -(launched[b].position if b < len(launched) else b))

@@ -12,21 +12,21 @@ from torch import nn
 
 from gradbuf._checkpoint import contents, folder, restore, undo
 from gradbuf._checkpoint.group import AgreedError, CheckpointGroup
-from gradbuf.optim._stored import StoredOptimizer
+from gradbuf.optim._base import gradients_of, is_sharded
 
 
 def _bare(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
-    """Frameworks hand out wrappers of gradbuf's optimizers, which would hide masters and slices."""
+    """Frameworks hand out wrappers of gradbuf's optimizers, which would hide masters and shards."""
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be one optimizer or None, not {type(optimizer).__name__}")
     inner = optimizer
     while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer):
         inner = wrapped
-    return inner if isinstance(inner, StoredOptimizer) else optimizer
+    return inner if gradients_of(inner) else optimizer
 
 
 def _check_given_on_all(group: CheckpointGroup, optimizer: object, is_collective: bool) -> None:
-    """Collective. Ranks with the same part of the model need each other's share of such state."""
+    """Collective. Ranks with the same part of the model need each other's shards of such state."""
     ranks = group.gather((group.coordinates, optimizer is None, is_collective))
     needed = [coordinates for coordinates, _, collective in ranks if collective]
     for member, (coordinates, missing, _) in zip(group.members, ranks, strict=True):
@@ -53,9 +53,8 @@ def save_checkpoint(
     # It takes a second to import.
     from gradbuf._checkpoint import storage
 
-    group = CheckpointGroup.of(
-        model, process_group, "save_checkpoint", "The checkpoint was not saved"
-    )
+    outcome = "The checkpoint was not saved"
+    group = CheckpointGroup.of(model, process_group, "save_checkpoint", outcome)
     with group.on_device():
         with group.together():
             root = folder.locate(path)
@@ -63,8 +62,7 @@ def save_checkpoint(
             made = folder.missing_folders(root)
             optimizer = _bare(optimizer)
             mine = contents.Contents(group, model, optimizer, extra)
-        sharded = isinstance(optimizer, StoredOptimizer) and optimizer._options.shard
-        _check_given_on_all(group, optimizer, sharded)
+        _check_given_on_all(group, optimizer, is_sharded(optimizer))
         data = root / group.gather(folder.new_data_name())[0]
         try:
             checksums = group.gather(mine.checksums)
@@ -77,11 +75,7 @@ def save_checkpoint(
             described = group.gather((group.coordinates, files))
             with group.together():
                 if group.rank == 0:
-                    all_files = {
-                        name: fingerprint
-                        for _, own in described
-                        for name, fingerprint in own.items()
-                    }
+                    all_files = {name: file for _, own in described for name, file in own.items()}
                     ranks = [coordinates for coordinates, _ in described]
                     folder.commit(root, folder.Manifest(data.name, group.sizes, ranks, all_files))
         except BaseException as error:
@@ -115,8 +109,11 @@ def load_checkpoint(
             folder.verify_files(root, manifest, group.rank, group.world)
         if len(set(group.gather(manifest.data))) > 1:
             raise RuntimeError(f"gradbuf: the ranks see different checkpoints in {root}.")
-        _check_given_on_all(group, optimizer, isinstance(optimizer, StoredOptimizer))
-        restore.bind(optimizer)
+        gradients = gradients_of(optimizer)
+        _check_given_on_all(group, optimizer, gradients is not None)
+        if gradients is not None:
+            # Collective if the optimizer was built before its model was wrapped.
+            gradients.bind()
         with group.together():
             restorer = restore.Restorer(group, manifest, storage.Reader(root / manifest.data))
             restorer.read(model, optimizer)

@@ -7,9 +7,9 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "rank_local": [names of parameters that differed between replicas]
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
-        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sliced
+        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded
         "other_state": the entries that belong to no parameter
-        "unjoinable": {name: (order, start, stop)} of state that fits only this rank's slice, if any
+        "unjoinable": {name: (order, start, stop)} of state that fits only this rank's shard, if any
     "extra": the caller's
 """
 
@@ -23,13 +23,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradbuf._buffers.shard import Shard
+from gradbuf import _torch
+from gradbuf._buffers.shard import LocalTensor, Shard
 from gradbuf._checkpoint import names
 from gradbuf._checkpoint.group import CheckpointGroup
-from gradbuf._checkpoint.local_tensor import LocalTensor
-from gradbuf._engine.engine import owner_of
-from gradbuf.optim import _state, _tensors
-from gradbuf.optim._stored import StoredOptimizer
+from gradbuf._engine.registry import owner_of
+from gradbuf.optim import _state
+from gradbuf.optim._base import gradients_of
+
+_Leaf = dict[str, Any]
 
 
 def index_key(rank: int) -> str:
@@ -60,9 +62,7 @@ def model_state(model: nn.Module) -> dict[str, Any]:
     """By the model's own keys. Parameters are the Parameter objects."""
     state = model.state_dict(keep_vars=True)
     for key, value in state.items():
-        if torch.is_tensor(value) and torch._C._dispatch_keys(value).has(
-            torch._C.DispatchKey.Python
-        ):
+        if torch.is_tensor(value) and _torch.dispatches_to_python(value):
             raise ValueError(
                 f"'{key}' is a {type(value).__name__}, and only plain tensors are supported"
             )
@@ -74,7 +74,7 @@ def _is_stored_apart(value: object) -> bool:
 
 
 class Contents:
-    """Not collective."""
+    """Collects this rank's tensors and their index. Not collective."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Contents:
         self._keys = {name: self._key(name, value) for name, value in self._model.items()}
         # Only a wrapper's parameters are sure to be the same on all replicas.
         self.checksums: dict[str, object] = {
-            self._keys[name]: _tensors.checksum(value)
+            self._keys[name]: _state.checksum(value)
             for name, value in self._model.items()
             if _is_stored_apart(value) and owner_of(value) is None
         }
@@ -100,15 +100,10 @@ class Contents:
         self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Shard | None]] = {}
         if optimizer is not None:
             self._read_optimizer(model, optimizer)
-        states = [state.values() for _, state, _ in self._state.values()]
-        inline = [
-            v
-            for values in (self._model.values(), *states)
-            for v in values
-            if not _is_stored_apart(v)
-        ]
+        states = [value for _, state, _ in self._state.values() for value in state.values()]
+        inline = [v for v in (*self._model.values(), *states) if not _is_stored_apart(v)]
         _check_loadable(extra, "extra")
-        opaque = {type(v): v for values in states for v in values if _tensors.is_opaque(v)}
+        opaque = {type(v): v for v in states if _state.is_opaque(v)}
         for kind, example in opaque.items():
             _check_loadable(example, f"the optimizer's {kind.__name__}")
         _check_loadable(
@@ -116,7 +111,7 @@ class Contents:
         )
 
     def _key(self, name: str, value: object) -> str:
-        """Ranks with the same key hold the same tensor, or slices of it."""
+        """Ranks with the same key hold the same tensor, or shards of it."""
         owner = owner_of(value) if isinstance(value, nn.Parameter) else None
         axes = self._group.coordinates
         if owner is not None:
@@ -133,20 +128,15 @@ class Contents:
         named = names.names_by_group(model, optimizer)
         saved = optimizer.state_dict()
         groups = []
-        for group, values, own, algorithm in zip(
-            optimizer.param_groups,
-            saved["param_groups"],
-            named,
-            names.algorithms(optimizer),
-            strict=True,
-        ):
+        rows = zip(saved["param_groups"], named, names.algorithms(optimizer), strict=True)
+        for group, (values, own, algorithm) in zip(optimizer.param_groups, rows, strict=True):
             settings = {k: v for k, v in values.items() if k not in ("params", "param_names")}
             groups.append({"algorithm": algorithm, "params": own, "settings": settings})
             for param, index, name in zip(group["params"], values["params"], own, strict=True):
                 if state := saved["state"].get(index):
                     state, held = _state.with_plain_keys(state, param)
-                    if held is None and isinstance(optimizer, StoredOptimizer):
-                        held = optimizer._held.get(param)
+                    if held is None and (gradients := gradients_of(optimizer)):
+                        held = gradients.binding.held.get(param)
                     self._check_covered(name, param, held)
                     self._state[name] = (param, state, held)
                     self._keys.setdefault(name, self._key(name, param))
@@ -178,22 +168,20 @@ class Contents:
             name: (held.order, held.start, held.stop)
             for name, (_, state, held) in self._state.items()
             if held is not None
-            and (self._outline_key(name) in varying or any(map(_tensors.is_opaque, state.values())))
+            and (self._outline_key(name) in varying or any(map(_state.is_opaque, state.values())))
         }
         items: dict[str, LocalTensor | bytes] = {}
 
-        def leaf(
-            kind: str, name: str, suffix: str, value: Any, held: Shard | None
-        ) -> dict[str, Any]:
+        def leaf(kind: str, name: str, suffix: str, value: Any, held: Shard | None) -> _Leaf:
             if not _is_stored_apart(value):
                 return {"value": value}
             mine = f"rank{self._group.rank}/" if self._keys[name] in varying else ""
             key = f"{kind}/{mine}{self._keys[name]}{suffix}"
-            opaque = kind == "optimizer" and _tensors.is_opaque(value)
+            opaque = kind == "optimizer" and _state.is_opaque(value)
             items[key] = _to_bytes(value) if opaque else LocalTensor(value.detach(), held)
             return {"key": key}
 
-        def entry(name: str, key: Any) -> dict[str, Any]:
+        def entry(name: str, key: Any) -> _Leaf:
             param, state, held = self._state[name]
             value = state[key]
             if name in ungatherable:

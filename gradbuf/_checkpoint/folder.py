@@ -184,7 +184,7 @@ def read_manifest(root: Path) -> Manifest:
 
 
 def verify_files(root: Path, manifest: Manifest, rank: int, world: int) -> None:
-    """Checks this rank's share of them."""
+    """The ranks divide the files among them."""
     for name in sorted(manifest.files)[rank::world]:
         file, wanted = root / manifest.data / name, manifest.files[name]
         if not file.is_file():

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import nn
 
 from gradbuf import _devices
-from gradbuf._comm.context import meet
 from gradbuf._comm.parallel import ModelPosition
-from gradbuf._ddp.wrapper import DistributedDataParallel
-from gradbuf._engine.engine import owner_of
+from gradbuf._comm.rendezvous import meet
+from gradbuf._ddp.wrapper import DistributedDataParallel, position_of
+from gradbuf._engine.registry import owner_of
+from gradbuf._errors import cause_of
 
 AXES = ("pipeline", "tensor", "expert")
 _Value = TypeVar("_Value")
@@ -27,22 +28,19 @@ class AgreedError(RuntimeError):
 
 @contextlib.contextmanager
 def _together(group: dist.ProcessGroup | None, call: str, outcome: str) -> Iterator[None]:
-    rendezvous = None
-    if group is not None and group.size() > 1:
-        rendezvous = meet(group, f"call {call}()")
+    rendezvous = meet(group if group is not None and group.size() > 1 else None, f"call {call}()")
     try:
         yield
     except Exception as error:
-        cause = str(error).removeprefix("gradbuf: ").rstrip(".") or type(error).__name__
+        cause = cause_of(error).rstrip(".") or type(error).__name__
         kind: type[RuntimeError] = AgreedError
-        if rendezvous is not None:
-            try:
-                rendezvous.first_problem(f"on rank {dist.get_rank()}, {cause}")
-            except RuntimeError:
-                # The block's own error says more than that others did not come.
-                kind = RuntimeError
+        try:
+            rendezvous.first_problem(f"on rank {0 if group is None else dist.get_rank()}, {cause}")
+        except RuntimeError:
+            # The block's own error says more than that others did not come.
+            kind = RuntimeError
         raise kind(f"gradbuf: {cause}. {outcome}.") from error
-    if rendezvous is not None and (problem := rendezvous.first_problem(None)):
+    if problem := rendezvous.first_problem(None):
         raise AgreedError(f"gradbuf: {problem}. {outcome}.")
 
 
@@ -81,9 +79,8 @@ class CheckpointGroup:
         # a copy of one has no engine yet.
         owners = dict.fromkeys(map(owner_of, model.parameters()))
         positions = [owner.settings.position for owner in owners if owner]
-        positions += [
-            m._settings.position for m in model.modules() if isinstance(m, DistributedDataParallel)
-        ]
+        wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
+        positions += map(position_of, wrappers)
         position = max(
             positions, key=lambda p: [getattr(p, axis)[1] for axis in AXES], default=ModelPosition()
         )

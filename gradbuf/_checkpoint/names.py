@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradbuf.optim import MixedPrecisionOptimizer
+from gradbuf.optim import AdamW
+from gradbuf.optim._base import gradients_of
 
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 
@@ -49,11 +50,11 @@ def algorithms(optimizer: torch.optim.Optimizer) -> list[str]:
     """For each group, the name of the class that gives its state a meaning."""
 
     def name(owner: torch.optim.Optimizer) -> str:
-        modules = ("torch.optim.", "gradbuf.optim._adamw")
-        stock = (cls for cls in type(owner).__mro__ if cls.__module__.startswith(modules))
+        classes = type(owner).__mro__
+        stock = (c for c in classes if c is AdamW or c.__module__.startswith("torch.optim."))
         nearest = next(stock, torch.optim.Optimizer)
         return (type(owner) if nearest is torch.optim.Optimizer else nearest).__name__
 
-    if isinstance(optimizer, MixedPrecisionOptimizer):
-        return list(map(name, optimizer._group_owners))
+    if (gradients := gradients_of(optimizer)) and gradients.binding.group_owners:
+        return list(map(name, gradients.binding.group_owners))
     return [name(optimizer)] * len(optimizer.param_groups)

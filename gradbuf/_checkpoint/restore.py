@@ -1,4 +1,4 @@
-"""Checks a checkpoint against a model and an optimizer, and reads this rank's share of it.
+"""Checks a checkpoint against a model and an optimizer, and reads this rank's part of it.
 
 Everything is read into host memory first, so that a failure on any rank changes nothing.
 """
@@ -12,22 +12,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from gradbuf._buffers.shard import Shard
+from gradbuf._buffers.shard import LocalTensor, Shard
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.group import CheckpointGroup
-from gradbuf._checkpoint.local_tensor import LocalTensor
-from gradbuf.optim import _fingerprint, _state, _tensors
-from gradbuf.optim._stored import StoredOptimizer
+from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim._base import gradients_of
+from gradbuf.optim._stored import StoredOptimizer, check_loadable
 
 if TYPE_CHECKING:
     from gradbuf._checkpoint.storage import Reader
-
-
-def bind(optimizer: torch.optim.Optimizer | None) -> None:
-    """Collective if the optimizer was built before its model was wrapped."""
-    if isinstance(optimizer, StoredOptimizer):
-        optimizer._bind()
 
 
 def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) -> None:
@@ -84,14 +78,13 @@ class Restorer:
             # torch's fused optimizers pair a parameter's elements with its state's by memory.
             tensor = torch.empty_like(like, dtype=dtype, device="cpu")
         else:
-            tensor = torch.empty(
-                shape if wanted is None else (wanted.numel,), dtype=dtype, device="cpu"
-            )
+            shape = shape if wanted is None else torch.Size([wanted.numel])
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
         self._tensors[leaf["key"]] = LocalTensor(tensor, wanted)
         return tensor
 
     def _plan_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Shard | None) -> Any:
-        """The metadata does not tell if an entry in one piece has a class of its own."""
+        """Reads an entry in one piece at once, since only that shows whether it is a subclass."""
         if "value" in leaf:
             return leaf["value"]
         key, per_element = leaf["key"], leaf.get("per_element")
@@ -105,7 +98,7 @@ class Restorer:
         value = contents.from_bytes(data)
         if wanted is not None:
             _state.check_cuttable("the checkpoint", {key: value})
-        if _tensors.is_opaque(value) or not per_element:
+        if _state.is_opaque(value) or not per_element:
             return value
         if wanted is not None:
             return wanted.cut(value).clone()
@@ -134,24 +127,19 @@ class Restorer:
         saved = self._index["optimizer"]
         if saved is None:
             raise ValueError("the checkpoint has no optimizer state, so pass the model alone")
-        ours = isinstance(optimizer, StoredOptimizer)
+        ours = gradients_of(optimizer)
         named = names.names_by_group(model, optimizer)
         self._check_groups(named, names.algorithms(optimizer))
         groups, states = [], dict(saved["other_state"])
         numbers = itertools.count()
-        left_out = (
-            _fingerprint.IMPLEMENTATION if ours else (*_fingerprint.IMPLEMENTATION, _state.EXTRAS)
-        )
-        for group, own, saved_group in zip(
-            optimizer.param_groups, named, saved["groups"], strict=True
-        ):
+        left_out = (*_fingerprint.IMPLEMENTATION, *([] if ours else [_state.EXTRAS]))
+        rows = zip(optimizer.param_groups, named, saved["groups"], strict=True)
+        for group, own, saved_group in rows:
             settings = {k: v for k, v in saved_group["settings"].items() if k not in left_out}
             indices = [next(numbers) for _ in own]
             groups.append(group | settings | {"params": indices})
             for param, name, index in zip(group["params"], own, indices, strict=True):
-                wanted = (
-                    optimizer._slice_of(param) if isinstance(optimizer, StoredOptimizer) else None
-                )
+                wanted = ours.binding.shard_of(param) if ours else None
                 self._check_same_shard(name, wanted)
                 state = {
                     key: self._plan_entry(leaf, param, wanted)
@@ -162,13 +150,11 @@ class Restorer:
                     states[index] = _state.with_shard_keys(state, param, wanted)
         self.optimizer_state = {"state": states, "param_groups": groups}
         if isinstance(optimizer, StoredOptimizer):
-            optimizer._match(self.optimizer_state)
+            check_loadable(optimizer, self.optimizer_state)
 
     def _check_same_shard(self, name: str, wanted: Shard | None) -> None:
         saved = self._index["optimizer"].get("unjoinable", {}).get(name)
-        if saved is not None and (
-            wanted is None or saved != (wanted.order, wanted.start, wanted.stop)
-        ):
+        if saved not in (None, wanted and (wanted.order, wanted.start, wanted.stop)):
             raise ValueError(
                 f"the optimizer's state of '{name}' is not one value for each element, so its "
                 "slices cannot be cut anew. Load it with shard=True, and with the ranks and the "
@@ -176,7 +162,7 @@ class Restorer:
             )
 
     def _check_groups(self, named: list[list[str]], algorithms: list[str]) -> None:
-        """Parameters may change places within a group. Groups may not: schedulers go by place."""
+        """Parameters may be reordered within a group. Groups may not: schedulers go by index."""
         groups = self._index["optimizer"]["groups"]
         saved_names = (name for group in groups for name in group["params"])
         _check_same_names(saved_names, (name for own in named for name in own), "the optimizer")
@@ -184,9 +170,8 @@ class Restorer:
             raise ValueError(
                 f"the saved optimizer has {len(groups)} group(s), and this one {len(named)}"
             )
-        for number, (group, own, algorithm) in enumerate(
-            zip(groups, named, algorithms, strict=True)
-        ):
+        rows = zip(groups, named, algorithms, strict=True)
+        for number, (group, own, algorithm) in enumerate(rows):
             _check_same_names(group["params"], own, f"the optimizer's group {number}")
             if group["algorithm"] != algorithm:
                 raise ValueError(

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata, planner, planner_helpers
 
-from gradbuf._checkpoint.local_tensor import LocalTensor
+from gradbuf._buffers.shard import LocalTensor
 
 # The default planners would take the items for nested state.
 _FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}

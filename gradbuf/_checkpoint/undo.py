@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradbuf.optim import _tensors
-from gradbuf.optim._stored import StoredOptimizer
+from gradbuf.optim import _state
+from gradbuf.optim._stored import StoredOptimizer, undone_on_error
 
 
 @contextlib.contextmanager
@@ -26,14 +26,10 @@ def of_model(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def of_optimizer(
-    optimizer: torch.optim.Optimizer | None,
-) -> contextlib.AbstractContextManager[None]:
+def of_optimizer(optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
     """It calls no load_state_dict(), whose hooks could fail again and which may round the state."""
-    if optimizer is None:
-        return contextlib.nullcontext()
     if isinstance(optimizer, StoredOptimizer):
-        return optimizer._undone_on_error()
+        return undone_on_error(optimizer)
     return _of_everything_in(optimizer)
 
 
@@ -61,7 +57,7 @@ def _of_everything_in(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     values = _reachable(optimizer)
     dicts = [(value, dict(value)) for value in values if isinstance(value, dict)]
     lists = [(value, list(value)) for value in values if isinstance(value, list)]
-    tensors = [(v, _tensors.moved(v, "cpu", copy=True)) for v in values if torch.is_tensor(v)]
+    tensors = [(v, _state.moved(v, "cpu", copy=True)) for v in values if torch.is_tensor(v)]
     try:
         yield
     except BaseException:

@@ -7,7 +7,6 @@ import functools
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,12 +14,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from gradbuf import _C, _devices
 from gradbuf._comm import communicators, hierarchy, pending_gathers
-from gradbuf._comm.rendezvous import Rendezvous
+from gradbuf._comm.rendezvous import Rendezvous, meet
 from gradbuf._comm.stall import StallMonitor
+from gradbuf._errors import warn
+from gradbuf._torch import c10d
 
 _CPU = torch.device("cpu")
 _BROADCAST_BYTES = 250 * 2**20
@@ -53,25 +53,17 @@ def check_group(group: dist.ProcessGroup, device: torch.device) -> None:
         )
 
 
-def meet(group: dist.ProcessGroup, call: str) -> Rendezvous:
-    """`call` completes "Every rank must ...", as "call save_checkpoint()" does."""
-    if "fake" in communicators.backend_names(group).values():
-        raise ValueError("gradbuf: the 'fake' back end is not supported: its ranks cannot agree.")
-    store, members = c10d._get_process_group_store(group), dist.get_process_group_ranks(group)
-    return Rendezvous(store, group.rank(), members, communicators.timeout(group), call)
-
-
 def _connect_cpus(
     parent: dist.ProcessGroup, rendezvous: Rendezvous
 ) -> list[dist.ProcessGroup] | str:
-    """Returns a Gloo group for each stage of an agreement, or why there is none."""
+    """Returns a Gloo group for each level of the agreement's hierarchy, or why there is none."""
     members = frozenset(dist.get_process_group_ranks(parent))
     known = (reason for ranks, reason in _unreachable.items() if ranks <= members)
     if problem := rendezvous.first_problem(next(known, None)):
         return problem
     groups = []
     levels = hierarchy.partners(parent.rank(), parent.size())
-    seconds = min(communicators.timeout(parent) / 2, _GLOO_CONNECT_SECONDS) / len(levels)
+    seconds = min(c10d.timeout(parent) / 2, _GLOO_CONNECT_SECONDS) / len(levels)
     try:
         for partners in levels:
             store = dist.PrefixStore(f"agreements of {partners}", rendezvous.store)
@@ -89,12 +81,10 @@ def _connect_devices(
     group = communicators.new_like(parent, device, rendezvous.store, "agreements")
     if group is None:
         raise RuntimeError(f"gradbuf: Gloo cannot connect ({problem}). Set GLOO_SOCKET_IFNAME.")
-    warnings.warn(
-        f"gradbuf: Gloo cannot connect ({problem}), so each sync makes the host wait for the "
+    warn(
+        f"Gloo cannot connect ({problem}), so each sync makes the host wait for the "
         "device, and a backward that leaves out one of this group's wrappers overlaps nothing. "
-        "Set GLOO_SOCKET_IFNAME to an interface that all ranks reach.",
-        RuntimeWarning,
-        stacklevel=2,
+        "Set GLOO_SOCKET_IFNAME to an interface that all ranks reach."
     )
     return group
 
@@ -126,7 +116,10 @@ def _end_with_parents() -> None:
 
 
 class CommContext:
-    """A sequencer and its communicators. It holds no reference to a parent whose twin it made."""
+    """The sequencer and the communicators for one of the user's groups, the parent, and one device.
+
+    It does not keep the parent alive, unless the back end forces it to use the parent for buckets.
+    """
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.device = device
@@ -148,14 +141,14 @@ class CommContext:
     def _connect(self, group: dist.ProcessGroup) -> None:
         rendezvous = meet(group, "wrap its model")
         can = communicators.abilities(communicators.backend_names(group)[self.device.type])
-        # Agreements go between hosts, since reading one from a GPU makes the host wait for it.
+        # Agreements travel as CPU tensors, since reading one from a GPU makes the host wait.
         cpus = _connect_cpus(group, rendezvous)
         on_cpus = not isinstance(cpus, str)
         if isinstance(cpus, str):
             agreements = [_connect_devices(group, self.device, rendezvous, cpus)]
         else:
             agreements = cpus
-        # Buckets leave at moments that differ by rank, so the user's own collectives inside
+        # Buckets are launched at moments that differ by rank, so the user's own collectives inside
         # backward must not share their communicator.
         own = communicators.new_like(group, self.device, rendezvous.store, "buckets")
         self.buckets = own or group
@@ -164,7 +157,7 @@ class CommContext:
             self._on_device = self._owned[-1:] if on_cpus else list(self._owned)
         one_queue = rendezvous.first_problem("one" if communicators.shares_one_queue(can) else None)
         store = dist.PrefixStore("waiting", rendezvous.store)
-        self._monitor = StallMonitor(store, self.rank, self.members, communicators.timeout(group))
+        self._monitor = StallMonitor(store, self.rank, self.members, c10d.timeout(group))
         self.sequencer = _C.Sequencer(
             self.device,
             self.buckets,
@@ -178,7 +171,7 @@ class CommContext:
 
     @staticmethod
     def of(group: dist.ProcessGroup | None, device: torch.device) -> CommContext:
-        """Collective the first time. A channel lives as long as its group, on every rank alike."""
+        """Collective the first time. A context lives as long as its group, on every rank alike."""
         if group is None:
             return CommContext(device, None)
         contexts = _contexts.setdefault(group, {})
@@ -196,10 +189,18 @@ class CommContext:
         parent, monitor = self.parent(), self._monitor
         if parent is None or monitor is None or not self._owned:
             return
-        if (seconds := communicators.timeout(parent)) != monitor.timeout:
+        if (seconds := c10d.timeout(parent)) != monitor.timeout:
             monitor.timeout = seconds
             for group in self._owned:
                 group.set_timeout(timedelta(seconds=seconds))
+
+    def meet(self, call: str) -> Rendezvous:
+        return meet(self.parent(), call)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Collective. Sums in place over the ranks, and waits for the result."""
+        self.sequencer.wait(self.sequencer.sum(tensor))
+        return tensor
 
     def broadcast(self, tensors: Sequence[torch.Tensor], root: int) -> None:
         """Leaves version counters alone: a graph may have saved a tensor that is not changing."""
@@ -210,13 +211,13 @@ class CommContext:
         targets = [_as_sendable(tensor.data) for tensor in tensors if tensor.numel() > 0]
         on_device = [target.to(self.device) for target in targets]
         if on_device:
-            dist._broadcast_coalesced(self.buckets, on_device, _BROADCAST_BYTES, root)
+            c10d.broadcast_coalesced(self.buckets, on_device, _BROADCAST_BYTES, root)
         for target, copy in zip(targets, on_device, strict=True):
             if copy is not target:
                 target.copy_(copy)
 
     def _disconnect(self) -> tuple[bool, list[dist.ProcessGroup]]:
-        """Closes the hosts' connections, which tells the ranks that wait for this one.
+        """Closes the Gloo connections, which tells the ranks that wait for this one.
 
         Returns whether all collectives were matched, and the communicators that are left.
         """
@@ -231,7 +232,7 @@ class CommContext:
             pending_gathers.finish_gathers(self.sequencer)
         matched, remaining = self._disconnect()
         for group in remaining:
-            communicators.end(group, together=matched)
+            c10d.end(group, together=matched)
 
     def abort(self) -> None:
         """From any thread. Makes one that waits in a sync raise."""
@@ -239,7 +240,7 @@ class CommContext:
         self._monitor.aborted = True
         remaining, self._on_device = self._on_device, []
         for group in remaining:
-            communicators.end(group, together=False)
+            c10d.end(group, together=False)
 
     def disconnect_soon(self) -> None:
         """A thread that waits in a comm hook may keep the sequencer's lock until the timeout."""
@@ -259,4 +260,4 @@ class CommContext:
             while not last.query() and time.monotonic() < deadline:
                 time.sleep(0.002)
         for group in remaining:
-            communicators.end(group, together=False)
+            c10d.end(group, together=False)

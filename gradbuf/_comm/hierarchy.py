@@ -1,13 +1,13 @@
-"""Splits an exchange among all ranks into stages of a few, so that it grows as their logarithm."""
+"""Splits an exchange among all ranks into levels of a few, so that it grows as their logarithm."""
 
 from __future__ import annotations
 
-# A stage of n costs each rank n - 1 messages, and one more stage costs a round trip.
+# A level of n costs each rank n - 1 messages, and one more level costs a round trip.
 MOST_PARTNERS = 8
 
 
 def _sizes(world: int) -> list[int]:
-    """Factors of `world`. A prime above the limit is a stage of its own."""
+    """Factors of `world`. A prime above the limit is a level of its own."""
     if world <= MOST_PARTNERS:
         return [world]
     divisors = [size for size in range(2, world + 1) if world % size == 0]
@@ -16,7 +16,7 @@ def _sizes(world: int) -> list[int]:
 
 
 def partners(rank: int, world: int) -> list[range]:
-    """For each stage, the ranks that this one exchanges with, itself included. Neighbours first."""
+    """For each level, the ranks that this one exchanges with, itself included. Neighbours first."""
     levels, stride = [], 1
     for size in _sizes(world):
         first = rank - rank // stride % size * stride

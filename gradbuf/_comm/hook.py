@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradbuf import _torch
 from gradbuf._comm.context import CommContext
 
 Hook = Callable[[Any, "dist.GradBucket"], "torch.futures.Future[torch.Tensor]"]
@@ -18,7 +19,7 @@ def hook_name(hook: Hook) -> str:
 
 
 class HookedTransfer:
-    """Called by csrc/reducer_round.cpp."""
+    """A bucket in the hands of a comm hook. The extension polls it and waits for it."""
 
     def __init__(self, future: torch.futures.Future[torch.Tensor]) -> None:
         self._future = future
@@ -62,7 +63,7 @@ class CommHook:
 
     def run(self, bucket: dist.GradBucket) -> HookedTransfer:
         future = self._call(bucket)
-        if not isinstance(future, torch._C.Future):
+        if not isinstance(future, _torch.Future):
             raise TypeError(
                 f"gradbuf: the comm hook {hook_name(self._hook)} returned {type(future).__name__}, "
                 "not a torch.futures.Future."

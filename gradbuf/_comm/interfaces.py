@@ -1,6 +1,6 @@
 """Chooses the network interface for Gloo, where the user has set up only the device's library.
 
-Gloo's own choice is the address of the host's name, which on many clusters is loopback.
+Gloo's own choice is the address of the node's name, which on many clusters is loopback.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gradbuf._comm import communicators
-from gradbuf._comm.context import meet
+from gradbuf._comm.rendezvous import meet
 
 _AXES = ("data", "tensor", "pipeline", "expert", "expert_data")
 
@@ -83,9 +83,13 @@ class ModelPosition:
     """The groups that lead to the rest of the model. None unless the user has described them."""
 
     @property
+    def parts(self) -> int:
+        """How many data groups the model is split across."""
+        return self.pipeline[1] * self.tensor[1]
+
+    @property
     def splits_model(self) -> bool:
-        """Whether the data group lacks part of the model."""
-        return self.pipeline[1] * self.tensor[1] > 1
+        return self.parts > 1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"other_parts": None}

@@ -22,12 +22,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
-from gradbuf import _C, _compiler, _devices
+from gradbuf import _C, _devices, _torch
+from gradbuf._torch import COMPILED_CALL, tree_leaves
 
-# Module.__call__ looks here first, outside any compiled region, and a module's pickle omits it.
-_CALL = "_compiled_call_impl"
 _Tensor: Any = torch.Tensor
 # What zero_grad() and the search for a model's device touch.
 _HARMLESS = {
@@ -75,7 +73,7 @@ def _guard(param: Any, gather: Gather) -> None:
     param.__class__ = _awaited(base) if gather.waited else _guarded(base)
 
 
-@torch._disable_dynamo
+@_torch.disable_dynamo
 def _lift(values: Iterable[object]) -> list[object]:
     """Waits, and returns the parameters whose guards it took off, for _put_back()."""
     guarded = [value for value in values if id(value) in _gathers]
@@ -86,7 +84,7 @@ def _lift(values: Iterable[object]) -> list[object]:
     return lifted
 
 
-@torch._disable_dynamo
+@_torch.disable_dynamo
 def _put_back(lifted: Iterable[object]) -> None:
     with _lock:
         for param in lifted:
@@ -110,7 +108,7 @@ def _guarded(base: type) -> type:
         _unguarded = base
 
         @classmethod
-        @torch._disable_dynamo
+        @_torch.disable_dynamo
         def __torch_function__(
             cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -121,7 +119,7 @@ def _guarded(base: type) -> type:
                 # The parameter is in a container that we cannot see into.
                 for pending, gather in set(_gathers.values()):
                     pending.await_here(gather)
-            with torch._C.DisableTorchFunctionSubclass():
+            with _torch.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -148,7 +146,7 @@ def _awaited(base: type) -> type:
         ) -> Any:
             if not torch.compiler.is_compiling():
                 return intercept(func, types, args, kwargs)
-            with torch._C.DisableTorchFunctionSubclass():
+            with _torch.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
     return Awaited
@@ -159,25 +157,25 @@ class _CallGuard:
         self._opaque = _is_opaque(module)
         self._module = module
         self._params = list(params)
-        self._replaced = vars(module).get(_CALL)
-        vars(module)[_CALL] = self
+        self._replaced = vars(module).get(COMPILED_CALL)
+        vars(module)[COMPILED_CALL] = self
 
     def remove(self) -> None:
-        if vars(self._module).get(_CALL) is self:
-            del vars(self._module)[_CALL]
+        if vars(self._module).get(COMPILED_CALL) is self:
+            del vars(self._module)[COMPILED_CALL]
             if self._replaced is not None:
-                vars(self._module)[_CALL] = self._replaced
+                vars(self._module)[COMPILED_CALL] = self._replaced
 
-    @_compiler.passed_over
+    @_torch.passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lifted = self._wait()
         try:
-            return (self._replaced or self._module._call_impl)(*args, **kwargs)
+            return (self._replaced or _torch.plain_call_of(self._module))(*args, **kwargs)
         finally:
             _put_back(lifted)
             self._remove_if_idle()
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _wait(self) -> list[object]:
         lifted = _lift(self._params)
         if self._opaque:
@@ -186,7 +184,7 @@ class _CallGuard:
         _put_back(lifted)
         return []
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _remove_if_idle(self) -> None:
         if not any(id(param) in _gathers for param in self._params):
             self.remove()
@@ -198,7 +196,7 @@ class _CallGuard:
 
 def _is_opaque(module: nn.Module) -> bool:
     """Whether its children are run without a call of theirs that Python sees."""
-    return "_orig_mod" in module._modules or vars(module).get(_CALL) is not None
+    return "_orig_mod" in module._modules or vars(module).get(COMPILED_CALL) is not None
 
 
 class PendingGathers:
@@ -209,7 +207,7 @@ class PendingGathers:
         self._pending: list[Gather] = []
         self._guards: list[_CallGuard] = []
         # The other ranks still need this one's shards when it reaches the end of its program.
-        # Registered now, so that it runs before the channel's own, earlier, handler shuts it down.
+        # Registered now, so that it runs before the CommContext's earlier handler shuts it down.
         weakref.finalize(self, _await_pending, self._pending)
 
     def expect(

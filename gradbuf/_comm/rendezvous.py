@@ -1,4 +1,4 @@
-"""Lets the ranks compare notes through their store, before they have anything else in common."""
+"""Compares the ranks and spreads their errors through the group's store, with no collective."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradbuf._comm import store_requests
-from gradbuf._comm.stall import name_ranks, patience
+from gradbuf._comm import communicators, store_requests
+from gradbuf._comm.stall import patience
+from gradbuf._errors import cause_of, name_ranks
+from gradbuf._torch import c10d
 
-# How long rank 0, which may be hosting the store, stays for the others to read its verdict.
+# How long rank 0, which may be running the store, stays for the others to read the outcome.
 _FAREWELL_SECONDS = 10.0
 
 _timeouts = itertools.count()
@@ -23,8 +25,8 @@ _timeouts = itertools.count()
 class Rendezvous:
     """Every rank of the group must be in `call`, and ask equally often.
 
-    For each question, rank 0 posts its facts, the others report, and rank 0 posts the verdict.
-    Each key is then deleted by its writer.
+    For each question, rank 0 posts its fingerprint, the others report, and rank 0 posts the
+    outcome. Each key is then deleted by its writer.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class Rendezvous:
         try:
             yield
         except Exception as error:
-            cause = str(error).removeprefix("gradbuf: ")
+            cause = cause_of(error)
             # The block's own error says more than that others did not come.
             with contextlib.suppress(RuntimeError):
                 self.first_problem(f"rank {self._members[self._rank]} cannot {self._call}: {cause}")
@@ -138,13 +140,28 @@ class Rendezvous:
             missing = self._ask(store_requests.look_up_once, *look_up)
         self._delete(*filter(None, [own]))
         if self._question == 0:
-            # The missing ranks have not counted this meeting, and the next must pair again.
+            # The missing ranks have not counted this rendezvous, and the next must pair again.
             self._count(-1)
         raise RuntimeError(
             f"gradbuf: waited {self._patience:.0f} s for "
             f"{name_ranks(missing or self._members[:1])}. Every rank of the group must "
             f"{self._call}, at the same point of the program."
         )
+
+
+class _Alone(Rendezvous):
+    def __init__(self, call: str) -> None:
+        self._rank, self._members, self._call = 0, [0], call
+
+
+def meet(group: dist.ProcessGroup | None, call: str) -> Rendezvous:
+    """`call` completes "Every rank must ...", as "call save_checkpoint()" does."""
+    if group is None:
+        return _Alone(call)
+    if "fake" in communicators.backend_names(group).values():
+        raise ValueError("gradbuf: the 'fake' back end is not supported: its ranks cannot agree.")
+    members = dist.get_process_group_ranks(group)
+    return Rendezvous(c10d.store_of(group), group.rank(), members, c10d.timeout(group), call)
 
 
 def _decode(value: bytes) -> Any:

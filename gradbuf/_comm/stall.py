@@ -13,6 +13,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from gradbuf._comm import store_requests
+from gradbuf._errors import name_ranks
 
 # A rank that has waited this long says so in the store. Quicker syncs never touch it.
 _SIGN_IN_SECONDS = 0.5
@@ -37,12 +38,8 @@ def patience(timeout: float) -> float:
     return timeout - min(timeout / 3, 60.0)
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
-
-
 class StallMonitor:
-    """Called by csrc/link.cpp. `members` are the group's global ranks."""
+    """The extension calls it while a sync waits. `members` are the group's global ranks."""
 
     def __init__(
         self, store: dist.Store, rank: int, members: Sequence[int], timeout: float

@@ -1,4 +1,4 @@
-"""Requests to a store that give up. Its own timeout does not end a request to a frozen host."""
+"""Requests to a store that give up. Its own timeout does not end a request to a frozen node."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from gradbuf._buffers.inventory import Selection, expert_names
 from gradbuf._comm.parallel import ParallelGroups
+from gradbuf._errors import as_flag
 from gradbuf.kernels.grad_kernel import DTYPES
 
 if TYPE_CHECKING:
@@ -78,13 +79,6 @@ def check_supported(module: object, mixed_precision: object, lazy_bucket_allocat
             "gradbuf: lazy_bucket_allocation is not supported. To free the buffer between steps, "
             "call release_grad_buffer()."
         )
-
-
-def as_flag(name: str, value: object) -> bool:
-    """A setting read from a file or a command line may still be text, and "false" is true."""
-    if isinstance(value, (str, bytes)):
-        raise ValueError(f"gradbuf: {name} must be True or False, not the text {value!r}.")
-    return bool(value)
 
 
 def check_wire_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,26 +12,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.distributed.utils import _to_kwargs
 
-from gradbuf import _compiler, _report
-from gradbuf._buffers.inventory import (
-    Inventory,
-    Selection,
-    all_names,
-    names_ignored_by_torch,
-    names_of,
-)
+from gradbuf import _torch
+from gradbuf._buffers.inventory import Inventory, Selection, all_names, ignored_by_torch, names_of
 from gradbuf._buffers.layout import BucketCaps
-from gradbuf._comm.context import meet
+from gradbuf._comm import stall
 from gradbuf._comm.hook import CommHook, Hook, hook_name
-from gradbuf._comm.parallel import ParallelGroups, position_in
+from gradbuf._comm.parallel import ModelPosition, ParallelGroups, position_in
+from gradbuf._comm.rendezvous import meet
 from gradbuf._ddp import arguments
 from gradbuf._ddp.join import GradbufJoinHook, check_can_join, throws_early
-from gradbuf._ddp.pipelining import follow_schedules
 from gradbuf._engine import creation
-from gradbuf._engine import group as _family
-from gradbuf._engine.engine import Engine, Settings, close_family
+from gradbuf._engine.engine import Settings
+from gradbuf._engine.group import EngineGroup, finish
+from gradbuf._engine.report import Report, report
+from gradbuf._errors import as_flag
+from gradbuf._torch import patches
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -45,17 +40,28 @@ def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def _finish_stage(module: nn.Module) -> None:
+    """Ends the sync that torch's pipelining has asked for, where no backward did.
+
+    A schedule that splits backward into its input and weight parts assigns `.grad` itself. The
+    stage must be reduced before the user clips or unscales, so the optimizer's step is too late.
+    """
+    group = vars(module).get("_engine_group")
+    if isinstance(group, EngineGroup) and not group.closed:
+        if group.dense.reducer.sync_next_backward:
+            with stall.during("the schedule's step()"):
+                finish(group.engines)
+
+
 @dataclasses.dataclass(frozen=True)
 class _ReducerCalls:
     """What Lightning, Accelerate and torch's pipelining call on torch's `reducer`."""
 
-    engines: Sequence[Engine]
+    engines: EngineGroup
 
     def prepare_for_backward(self, outputs: object) -> None:
-        """The next backward syncs, even if its forward ran under no_sync()."""
-        follow_schedules()
-        for engine in self.engines:
-            engine.reducer.sync_next_backward = True
+        patches.before_stages_reduce(_finish_stage)
+        self.engines.force_sync()
 
     def _rebuild_buckets(self) -> bool:
         return False
@@ -79,6 +85,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """
 
     process_group: dist.ProcessGroup | None  # type: ignore[assignment]
+    # A copy of a wrapper has this empty one until it is first trained.
+    _engine_group = EngineGroup()
 
     def __init__(
         self,
@@ -114,7 +122,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         # torch's own constructor would build its reducer.
         nn.Module.__init__(self)
         Joinable.__init__(self)
-        self._engine: Engine | None = None
         self._require_sync = True
         self.process_group = arguments.resolve_group(process_group, device_mesh, parallel_groups)
         self._expert_group = None if parallel_groups is None else parallel_groups.expert_data
@@ -122,29 +129,24 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         def prepare() -> tuple[Inventory, Settings]:
             arguments.check_supported(module, mixed_precision, lazy_bucket_allocation)
             self.module = module
-            self.parameters_to_ignore = names_ignored_by_torch(module)
-            self.parameters_to_ignore |= names_of(module, ignored_params, "ignored_params")
+            ignored = ignored_by_torch(module) | names_of(module, ignored_params, "ignored_params")
+            self.parameters_to_ignore = ignored
             self._direct_names = names_of(module, direct_grad_params, "direct_grad_params")
             position = position_in(parallel_groups, self.process_group)
             self._expert_names = arguments.resolve_experts(
-                module,
-                expert_params,
-                self.parameters_to_ignore,
-                parallel_groups,
-                self.process_group,
+                module, expert_params, ignored, parallel_groups, self.process_group
             )
-            flag = arguments.as_flag
-            legacy = broadcast_buffers is None or flag("broadcast_buffers", broadcast_buffers)
+            legacy = broadcast_buffers is None or as_flag("broadcast_buffers", broadcast_buffers)
             sync_buffers = legacy if forward_sync_buffers is None else forward_sync_buffers
             caps = BucketCaps.from_mb(bucket_cap_mb, bucket_cap_mb_list)
             # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
             self.bucket_bytes_cap = max(4 * max(caps.sizes), 2**20)
             self._settings = Settings(
                 layout=caps,
-                fp32_grads=flag("fp32_grads", fp32_grads),
-                init_sync=flag("init_sync", init_sync),
+                fp32_grads=as_flag("fp32_grads", fp32_grads),
+                init_sync=as_flag("init_sync", init_sync),
                 init_sync_buffers=legacy or forward_sync_buffers is not None,
-                sync_buffers=flag("forward_sync_buffers", sync_buffers),
+                sync_buffers=as_flag("forward_sync_buffers", sync_buffers),
                 wire_dtype=arguments.check_wire_dtype(wire_dtype),
                 position=position,
                 has_experts=bool(self._expert_names),
@@ -157,7 +159,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
         self._start(prepare, "wrap its model")
 
-        # Hosts and torch's compiler read these. Only the last has an effect.
+        # Frameworks and torch's compiler read these. Only the last has an effect.
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
@@ -174,20 +176,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         left_out = self.parameters_to_ignore | others
         return Inventory(self.module, left_out, self._direct_names)
 
-    def _start(self, prepare: Callable[[], tuple[Inventory, Settings]], call: str) -> None:
-        engine = creation.create(prepare, self.process_group, call)
-        # At exit the memory goes anyway, and closing would copy every gradient.
-        weakref.finalize(self, close_family, engine).atexit = False
+    def _start(self, prepare: creation.Prepare, call: str) -> None:
+        group = creation.create(self, prepare, self.process_group, call)
         if self._expert_names:
-            creation.add_experts(engine, lambda: self._take_inventory(True), self._expert_group)
-        self._engine = engine
-        self.device = engine.inventory.device
+            creation.add_experts(group, lambda: self._take_inventory(True), self._expert_group)
+        self._engine_group = group
+        self.device = group.dense.inventory.device
         self.device_type = self.device.type
         self.require_backward_grad_sync = self._require_sync
 
-    def _running_engine(self) -> Engine:
-        """A copy of a wrapper gets its engine here, when it is first trained."""
-        if self._engine is None:
+    def _started(self) -> EngineGroup:
+        """Collective for a copy of a wrapper, which gets its engines here."""
+        if not self._engine_group.engines:
             if self._on_subgroup and self.process_group is None:
                 raise RuntimeError(
                     "gradbuf: this wrapper was unpickled without its process group. Wrap its "
@@ -197,89 +197,82 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             settings = dataclasses.replace(self._settings, init_sync=False)
             call = "start its copy of a wrapper, as any forward outside torch.no_grad() does"
             self._start(lambda: (self._take_inventory(), settings), call)
-        assert self._engine is not None
-        return self._engine
+        return self._engine_group
 
-    def _engines(self) -> list[Engine]:
-        return _family.members(self._running_engine())
-
-    @_compiler.passed_over
+    @_torch.passed_over
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        compiled = _compiler.frame_compiler() is not None
+        compiled = _torch.frame_compiler() is not None
         inputs, kwargs, trains = self._before_forward(inputs, kwargs, compiled)
         # This tells the compiler to cut its graph at bucket boundaries, which keeps the overlap.
         with self._inside_ddp_forward():
             output = self.module(*inputs, **kwargs)
         return self._after_forward(output) if trains else output
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _before_forward(self, inputs: Any, kwargs: Any, compiled: bool) -> tuple[Any, Any, bool]:
-        for member in self._engine.family if compiled and self._engine else ():
+        for member in self._engine_group.engines if compiled else ():
             if member.weights is not None:
                 member.weights.await_gathers()
         if self.device_ids and (inputs or kwargs):
             target = torch.device(self.device_type, self.device_ids[0])
-            moved = _to_kwargs(inputs, kwargs, target, self.use_side_stream_for_tensor_copies)
+            moved = _torch.to_kwargs(inputs, kwargs, target, self.use_side_stream_for_tensor_copies)
             inputs, kwargs = moved[0][0], moved[1][0]
         if not torch.is_grad_enabled():
             return inputs, kwargs, False
-        if self._engine is None and not any(p.requires_grad for p in self.module.parameters()):
+        started = self._engine_group.engines
+        if not (started or any(p.requires_grad for p in self.module.parameters())):
             return inputs, kwargs, False
-        engine = self._running_engine()
+        group = self._started()
         if throws_early(self):
             Join.notify_join_context(self)
-        return inputs, kwargs, _family.before_forward(engine, self.module)
+        return inputs, kwargs, group.before_forward(self.module)
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _after_forward(self, output: Any) -> Any:
-        return _family.after_forward(self._running_engine(), output, self.module.training)
+        return self._started().after_forward(output, self.module.training)
 
     def zero_grad_buffer(self) -> None:
         """Zeroes every `main_grad` now and sets every `.grad` to None."""
-        _family.zero(self._running_engine())
+        self._started().zero()
 
     def release_grad_buffer(self) -> None:
         """Frees the buffer and every gradient. Refused while some are still to be used."""
-        for engine in self._engines():
+        for engine in self._started().engines:
             engine.check_no_gradients_in_use()
-        for engine in self._engines():
-            engine.drop_memory()
+        self._started().drop_memory()
 
     def restore_grad_buffer(self) -> None:
         """Allocates a released buffer again. Training does this by itself when it needs one."""
-        for engine in self._engines():
-            engine.restore_memory()
+        self._started().restore_memory()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._engine is not None:
-            self._engine.end_aborted_step()
+        self._engine_group.end_aborted_step()
 
     def finish_grad_sync(self) -> None:
         """Reduces whatever is not reduced yet. All ranks call it, with or without a backward."""
-        _family.finish_sync(self._running_engine())
+        self._started().finish_sync()
 
     def abort_step(self) -> None:
         """Call on a rank whose forward or backward raised. All ranks drop the step's gradients."""
-        _family.abort(self._running_engine())
+        self._started().abort_step()
 
     @property
     def step_aborted(self) -> bool:
         """Whether any rank aborted this step. It lasts until the next forward or optimizer step."""
-        return self._engine is not None and self._engine.aborted
+        return self._engine_group.aborted
 
-    def report(self) -> _report.Report:
+    def report(self) -> Report:
         """Describes the last sync on this rank. On a GPU, waits for it to finish."""
-        if self._engine is None:
+        if not self._engine_group.engines:
             raise RuntimeError("gradbuf: this copy of a wrapper has not been trained yet.")
-        return _report.report(self._engines())
+        return report(self._engine_group.engines)
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """Has `hook` reduce each bucket, as in torch. All ranks call it, once."""
-        engine = self._running_engine()
-        group = self.process_group
-        rendezvous = None if group is None else meet(group, "call register_comm_hook()")
-        with contextlib.nullcontext() if rendezvous is None else rendezvous.raising_together():
+        engine = self._started().dense
+        rendezvous = meet(self.process_group, "call register_comm_hook()")
+        with rendezvous.raising_together():
             if not callable(hook):
                 raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
             if self._settings.wire_dtype != torch.float32:
@@ -288,10 +281,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 )
             if engine.comm_hook is not None:
                 raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
-        if rendezvous and (difference := rendezvous.first_difference([hook_name(hook)])):
+        if difference := rendezvous.first_difference([hook_name(hook)]):
             raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
-        engine.comm_hook = CommHook(state, hook, engine.comm)
-        engine.reducer.has_comm_hook = True
+        engine.set_comm_hook(CommHook(state, hook, engine.comm))
 
     def join(
         self,
@@ -300,8 +292,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         throw_on_early_termination: bool = False,
     ) -> contextlib.AbstractContextManager[Any]:
         """A context in which the ranks may run different numbers of steps."""
-        check_can_join(self._running_engine())
-        if self._running_engine().comm.parent() is None:
+        check_can_join(self._started().dense)
+        if self._started().dense.comm.parent() is None:
             return contextlib.nullcontext()
         return Join(
             [self],
@@ -312,11 +304,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         divide = kwargs.get("divide_by_initial_world_size", True)
-        return GradbufJoinHook(self, self._running_engine(), divide)
+        return GradbufJoinHook(self, self._started().dense, divide)
 
     @property
     def reducer(self) -> _ReducerCalls:  # type: ignore[override]
-        return _ReducerCalls(self._engine.family if self._engine else ())
+        return _ReducerCalls(self._engine_group)
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -325,8 +317,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
         self._require_sync = bool(value)
-        for engine in self._engine.family if self._engine else ():
-            engine.reducer.require_sync = bool(value)
+        self._engine_group.require_sync(bool(value))
 
     @property
     def forward_sync_buffers(self) -> bool:
@@ -335,7 +326,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @forward_sync_buffers.setter
     def forward_sync_buffers(self, value: bool) -> None:
         self._settings = dataclasses.replace(self._settings, sync_buffers=bool(value))
-        for engine in self._engine.family if self._engine else ():
+        for engine in self._engine_group.engines:
             engine.sync_buffers(bool(value))
 
     broadcast_buffers = forward_sync_buffers
@@ -354,7 +345,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return self._require_manual_backward_finalization
 
     def finalize_backward(self) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        if _torch.in_backward():
             raise RuntimeError("gradbuf: call finalize_backward() after backward has returned.")
 
     def _set_static_graph(self) -> None:
@@ -382,12 +373,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             return getattr(module, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__ | {"_engine": None, "process_group": None, "_expert_group": None}
-        state.pop("_compiled_call_impl", None)
+        state = self.__dict__ | {"process_group": None, "_expert_group": None}
+        state.pop("_engine_group", None)
+        state.pop(_torch.COMPILED_CALL, None)
         if self.process_group is not None:
-            state["_on_subgroup"] = self.process_group is not dist.group.WORLD or bool(
-                self._expert_names
-            )
+            on_world = self.process_group is dist.group.WORLD and not self._expert_names
+            state["_on_subgroup"] = not on_world
         state.setdefault("_on_subgroup", False)
         return state
 
@@ -398,5 +389,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin.process_group, twin._expert_group = self.process_group, self._expert_group
+        vars(twin).update(process_group=self.process_group, _expert_group=self._expert_group)
         return twin
+
+
+def engine_group_of(wrapper: DistributedDataParallel) -> EngineGroup:
+    """An adapter's way in. The group is empty for a copy that has not been trained."""
+    return wrapper._engine_group  # noqa: SLF001
+
+
+def position_of(wrapper: DistributedDataParallel) -> ModelPosition:
+    return wrapper._settings.position  # noqa: SLF001

@@ -3,78 +3,25 @@
 from __future__ import annotations
 
 import os
-import warnings
-import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from gradbuf import _C, _devices
+from gradbuf import _C
 from gradbuf._buffers.grads import GradBuffer
-from gradbuf._buffers.inventory import (
-    Entry,
-    Inventory,
-    check_gradient_comes_in_time,
-    check_trainable,
-)
+from gradbuf._buffers.inventory import Entry, Inventory, check_gradient_comes_in_time
 from gradbuf._buffers.layout import Layout
 from gradbuf._buffers.sharded_grad import ShardedGrad
 from gradbuf._buffers.weights import WeightBuffer
-from gradbuf._comm.context import CommContext, meet
-from gradbuf._comm.hook import CommHook, HookedTransfer
+from gradbuf._comm.context import CommContext
+from gradbuf._comm.hook import CommHook
 from gradbuf._comm.parallel import ModelPosition
-from gradbuf._comm.stall import name_ranks
+from gradbuf._engine import registry
+from gradbuf._engine.callbacks import ReducerCallbacks
+from gradbuf._engine.group import EngineGroup
 from gradbuf._engine.history import StepHistory
 from gradbuf.kernels import grad_kernel
-
-# By the id of each parameter that has a main_grad.
-owners: dict[int, Engine] = {}
-_engines: list[Engine] = []
-_changes = 0
-# gradbuf's optimizers, in the order in which they were built.
-all_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def changes() -> int:
-    """Rises whenever owner_of() may have another answer, or a parameter gets a main_grad."""
-    return _changes
-
-
-def live() -> list[Engine]:
-    return list(_engines)
-
-
-def _note_change() -> None:
-    global _changes
-    _changes += 1
-
-
-def owner_of(param: torch.Tensor) -> Engine | None:
-    """For a parameter that has always been frozen, the newest wrapper that has it."""
-    holders = (engine for engine in reversed(_engines) if id(param) in engine.slots)
-    return owners.get(id(param)) or next(holders, None)
-
-
-def finish(engines: Sequence[Engine]) -> bool:
-    """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined."""
-    for engine in engines:
-        engine.comm.follow_timeout()
-    dense = (engine for engine in engines if not engine.settings.experts)
-    return _C.Sequencer.finish([(engine.comm.sequencer, engine.reducer) for engine in dense])
-
-
-@dataclass
-class LastAbort:
-    count: int = 0
-    passes: int | None = None
-    """The reducer's count of passes then."""
-    step_over: bool = True
-    finish_owed: bool = False
-    """Ranks cannot know whether the aborting one will call finish_grad_sync(), so all skip it."""
 
 
 @dataclass(frozen=True)
@@ -119,25 +66,19 @@ def shared_error(entry: Entry) -> ValueError:
     )
 
 
-def close_family(engine: Engine) -> None:
-    for member in list(engine.family):
-        member.close()
-
-
 class Engine:
-    def __init__(self, inventory: Inventory, settings: Settings, comm: CommContext) -> None:
+    def __init__(
+        self, inventory: Inventory, settings: Settings, comm: CommContext, group: EngineGroup
+    ) -> None:
         self.inventory = inventory
         self.settings = settings
         self.comm = comm
         self.grad_kernel = grad_kernel.select(inventory.device)
         self.comm_hook: CommHook | None = None
-        self.on_round: Callable[[], None] = lambda: None
-        self.abort = LastAbort()
-        # This engine and, if its wrapper has experts, the wrapper's other one.
-        self.family = [self]
+        self.group = group
+        # Under torch's Join, called before each sync.
+        self.on_sync: Callable[[], None] = lambda: None
         self.weights: WeightBuffer | None = None
-        # By scaler; see optim/_scalings.py.
-        self.scalings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._pid = os.getpid()
 
         entries = inventory.entries
@@ -151,12 +92,12 @@ class Engine:
             settings.wire_dtype,
             inventory.device,
             self.grad_kernel.kernel,
-            self,
+            ReducerCallbacks(self),
         )
         self.steps = StepHistory(self.reducer, self.slots)
         self.buffer = GradBuffer(inventory, self.reducer, settings.layout, comm)
         self.sync_buffers(settings.sync_buffers)
-        _engines.append(self)
+        registry.add(self)
         try:
             self.place([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
             comm.sequencer.add(self.reducer)
@@ -169,14 +110,12 @@ class Engine:
 
     def close(self) -> None:
         """Removes the hooks and frees the buffer. Not collective."""
-        if os.getpid() != self._pid or self not in _engines:
+        if os.getpid() != self._pid or self not in registry.live():
             return
-        _engines.remove(self)
-        _note_change()
+        registry.remove(self)
         self.comm.sequencer.retire(self.reducer)
-        for entry in self.buffer.placed:
-            owners.pop(id(entry.param), None)
-        weights, self.weights, self.family = self.weights, None, []
+        # Leaving the group breaks a cycle that would keep the parameters until the next collection.
+        weights, self.weights, self.group = self.weights, None, EngineGroup()
         try:
             if weights is not None:
                 weights.await_gathers()
@@ -185,9 +124,9 @@ class Engine:
 
     def shard_gradients(self) -> None:
         """Collective. From now on buckets are reduce-scattered."""
-        self.restore_memory()
+        self.buffer.restore_memory()
         self.buffer.shard(sharded_grads=self.settings.publishes_grad)
-        _note_change()
+        registry.note_change()
         self.comm.sequencer.rehearse(self.reducer)
 
     def shard(self) -> None:
@@ -197,14 +136,10 @@ class Engine:
             self.weights = WeightBuffer(self.inventory, self.buffer, self.comm)
             self.weights.adopt()
 
-    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.steps.note(optimizer)
-        self.end_aborted_step()
-
     def first_unused_gradient(self) -> str | None:
         """The name of a parameter whose gradient no optimizer has stepped on."""
         stepped = self.steps.on_present_gradients()
-        used = {id(param) for o in stepped for group in o.param_groups for param in group["params"]}
+        used = {id(param) for o in stepped for param in registry.params_of(o)}
         for entry in self.inventory.entries:
             grad = None if id(entry.param) in used else entry.param.grad
             values = vars(entry.param)["main_grad"] if isinstance(grad, ShardedGrad) else grad
@@ -220,10 +155,6 @@ class Engine:
                 "optimizer has used. Step or zero the gradients first."
             )
 
-    def drop_memory(self) -> None:
-        self.comm.sequencer.drop_memory(self.reducer)
-        self.buffer.drop_memory()
-
     def sync_buffers(self, enabled: bool) -> None:
         self.reducer.has_buffers = enabled and bool(self.inventory.buffers) and self.comm.world > 1
 
@@ -235,90 +166,22 @@ class Engine:
     def joining(self) -> bool:
         return self.reducer.joining != _C.Joining.NO
 
-    @property
-    def aborted(self) -> bool:
-        return not self.abort.step_over and self.abort.passes == self.reducer.passes
+    def set_joining(self, joining: _C.Joining, on_sync: Callable[[], None]) -> None:
+        self.on_sync, self.reducer.joining = on_sync, joining
 
-    def end_aborted_step(self) -> None:
-        self.abort.step_over = True
-
-    def forget_abort(self) -> None:
-        """Call on all ranks at once. No later step or finish is then skipped for it."""
-        self.abort = LastAbort(self.abort.count)
-
-    # The rest is called by the reducer; csrc/host.h describes each.
+    def set_comm_hook(self, hook: CommHook) -> None:
+        self.comm_hook, self.reducer.has_comm_hook = hook, True
 
     def place(self, slots: Sequence[int]) -> None:
+        """Gives trainable parameters their memory in the buffer, and their `main_grad`."""
         entries = [self.inventory.entries[slot] for slot in slots]
         for entry in entries:
-            check_trainable(entry)
+            entry.check_trainable()
             if entry.direct and self.settings.publishes_grad:
                 check_gradient_comes_in_time(entry.name, entry.param)
-            if id(entry.param) in owners:
+            if registry.main_grad_owner(entry.param):
                 raise shared_error(entry)
         self.buffer.place(slots)
         if self.settings.fp32_grads:
             self.buffer.use_fp32_grads(slots)
-        owners.update((id(entry.param), self) for entry in entries)
-        _note_change()
-
-    def show_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
-        self.buffer.show_main_grad(slot, main_grad)
-
-    def restore_memory(self) -> None:
-        self.buffer.restore_memory()
-
-    def renew_stand_ins(self, slots: Sequence[int]) -> None:
-        self.buffer.renew_stand_ins(slots)
-
-    def returned_dummy(self, slot: int) -> bool:
-        attributes = vars(self.inventory.entries[slot].param)
-        if not attributes.get("grad_added_to_main_grad", False):
-            return False
-        attributes["grad_added_to_main_grad"] = False
-        # With zero_out_wgrad the dummy is zeros, to which a tied use has added a real gradient.
-        return not attributes.get("zero_out_wgrad", False)
-
-    def run_comm_hook(self, bucket: dist.GradBucket) -> HookedTransfer:
-        assert self.comm_hook is not None
-        return self.comm_hook.run(bucket)
-
-    def buffer_checksum(self) -> int:
-        shapes = [
-            (tensor.dtype, tensor.shape) for tensor in self.inventory.buffer_tensors().values()
-        ]
-        return zlib.crc32(repr(shapes).encode())
-
-    def first_difference(self) -> str:
-        group = self.comm.parent()
-        assert group is not None
-        fingerprint = self.inventory.describe_buffers() if self.reducer.has_buffers else []
-        fingerprint += [
-            f"'{e.name}' with strides {e.param.stride()}" for e in self.inventory.entries
-        ]
-        return meet(group, "finish the sync").first_difference(fingerprint) or "unknown"
-
-    def broadcast_buffers(self, root: int) -> None:
-        if root != self.comm.rank:
-            self.inventory.unshare_saved_buffers()
-        self.comm.broadcast(list(self.inventory.buffer_tensors().values()), root)
-
-    def refuse_capture(self) -> None:
-        if _devices.is_capturing(self.inventory.device):
-            raise RuntimeError(
-                "gradbuf: a training step cannot be captured in a CUDA graph, since a replay would "
-                "neither reduce nor step. Train without capture."
-            )
-
-    def notify_join(self) -> None:
-        self.on_round()
-
-    def step_aborted(self, ranks: Sequence[int]) -> None:
-        self.abort = LastAbort(self.abort.count + 1, self.reducer.passes, False, True)
-        for member in self.family:
-            member.reducer.sync_next_backward = False
-        warnings.warn(
-            f"gradbuf: {name_ranks(ranks)} of the group aborted this step: all gradients are gone.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        registry.claim(self, (entry.param for entry in entries))

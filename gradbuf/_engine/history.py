@@ -1,6 +1,6 @@
 """Each optimizer's last step on a wrapper, which tells whether its gradients are still unreduced.
 
-A step that reduces is collective. So the evidence must be such that all ranks have it, or none.
+A step that reduces is collective, so it goes only by evidence that all ranks have or none has.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from torch.optim import Optimizer
 
 from gradbuf import _C
+from gradbuf._engine.registry import params_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class StepHistory:
         self._slots = slots
         self._syncs_by_steps = 0
         self._last: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
-        # Those whose latest gradients were assigned, and not made by a backward.
+        # The optimizers whose latest gradients were assigned, and not made by a backward.
         self._assigning: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def _now(self) -> _Counts:
@@ -36,11 +37,12 @@ class StepHistory:
         self._last[optimizer] = self._now()
 
     def note_syncs(self, optimizer: Optimizer, count: int) -> None:
-        """A stock optimizer's step has made them."""
+        """Records that this optimizer's own step has made `count` syncs."""
         self._syncs_by_steps += count
         self._assigning.add(optimizer)
 
     def on_present_gradients(self) -> list[Optimizer]:
+        """The optimizers that have stepped since the last backward or sync."""
         now = self._now()
         return [optimizer for optimizer, then in self._last.items() if then == now]
 
@@ -53,7 +55,7 @@ class StepHistory:
             return True
         if not self._reducer.require_sync:
             return False
-        params = (id(param) for group in optimizer.param_groups for param in group["params"])
+        params = map(id, params_of(optimizer))
         grads = self._reducer.grads([self._slots[key] for key in params if key in self._slots])
         now, then = self._now(), self._last.get(optimizer)
         if then == now:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from gradbuf._torch import tree_map_only
 
 
 def _tensors(value: object, seen: set[int]) -> Iterator[torch.Tensor]:

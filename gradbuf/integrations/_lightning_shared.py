@@ -7,39 +7,24 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradbuf.integrations import _routing
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.integrations._routing import FrameworkScaler
 
 
 def register(registry: Any, strategy: type) -> None:
     registry.register("gradbuf", strategy, "DDP with fp32 gradient buffers", override=True)
 
 
-def bare(optimizer: Optimizer) -> Optimizer:
-    """Lightning's wrappers subclass the optimizer's class, but keep what is assigned to them."""
-    if isinstance(optimizer, MainGradOptimizer):
-        return optimizer._binding._optimizer() or optimizer
-    return optimizer
-
-
-class _Scaler(_routing.FrameworkScaler):
-    def unscale_(self, optimizer: Optimizer) -> None:
-        super().unscale_(bare(optimizer))
-
-
 def route_scaler(plugin: Any) -> None:
     scaler = getattr(plugin, "scaler", None)
-    if isinstance(scaler, torch.amp.GradScaler) and not isinstance(
-        scaler, _routing.FrameworkScaler
-    ):
-        plugin.scaler = _routing.FrameworkScaler.replacing(scaler)
+    if isinstance(scaler, torch.amp.GradScaler) and not isinstance(scaler, FrameworkScaler):
+        plugin.scaler = FrameworkScaler.replacing(scaler)
         # One state, so that whoever holds the original sees the scale change.
-        plugin.scaler.__class__, plugin.scaler.__dict__ = _Scaler, vars(scaler)
+        plugin.scaler.__dict__ = vars(scaler)
 
 
-def params_to_clip(plugin: Any, optimizer: MainGradOptimizer) -> list[torch.Tensor]:
+def params_to_clip(plugin: Any, optimizer: Optimizer) -> list[torch.Tensor]:
     """Also tells the optimizer the plugin's loss scale, which the limit does not include."""
     route_scaler(plugin)
-    if isinstance(getattr(plugin, "scaler", None), _routing.FrameworkScaler):
+    if isinstance(getattr(plugin, "scaler", None), FrameworkScaler):
         plugin.scaler.unscale_(optimizer)
     return list(plugin.main_params(optimizer))

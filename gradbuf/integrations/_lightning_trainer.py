@@ -14,11 +14,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.optim import Optimizer
 
-from gradbuf._ddp.wrapper import DistributedDataParallel
-from gradbuf._engine.engine import close_family
+from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
 from gradbuf.integrations import _lightning_shared, _routing
-from gradbuf.optim import _state
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._base import gradients_of
+from gradbuf.optim._stored import whole_state_after_close
 
 _CLIPS: dict[str, Callable[..., object]] = {
     "clip_grad_by_norm": functools.partial(_routing.clip_by_norm, return_norm=False),
@@ -27,27 +26,10 @@ _CLIPS: dict[str, Callable[..., object]] = {
 
 
 def _clip(plugin: Precision, method: str, optimizer: Optimizer, clip_val: float) -> None:
-    bare = _lightning_shared.bare(optimizer)
-    if isinstance(bare, MainGradOptimizer):
-        _CLIPS[method]([bare], _lightning_shared.params_to_clip(plugin, bare), clip_val)
+    if gradients_of(optimizer):
+        _CLIPS[method]([optimizer], _lightning_shared.params_to_clip(plugin, optimizer), clip_val)
     else:
         getattr(Precision, method)(plugin, optimizer, clip_val)
-
-
-def _whole_state_after_teardown(optimizer: MainGradOptimizer) -> dict[str, Any]:
-    """Collective. The wrapper is closed and the state is on the CPU, but the channel lives on."""
-    saved = optimizer.state_dict()
-    for index, param in enumerate(optimizer._params()):
-        if index not in saved["state"]:
-            continue
-        state, held = _state.with_plain_keys(saved["state"][index], param)
-        local = optimizer._binding.local_params.get(id(param))
-        _state.check_shard(f"parameter {index}", held, local.shard if local else None)
-        for key, value in state.items():
-            if local and held and _state.is_per_element(key, value, param, held):
-                state[key] = _state.gathered(value, held, local.engine).cpu()
-        saved["state"][index] = state
-    return saved
 
 
 class _ManualWrapper(DistributedDataParallel):
@@ -101,8 +83,7 @@ class GradbufStrategy(DDPStrategy):
         if isinstance(self.model, _ManualWrapper):
             # Since the wrapper's forward began, the step may have zeroed gradients, whose slots
             # must be cleared before a layer adds into them.
-            for engine in self.model._engines():
-                engine.comm.sequencer.prepare_forward(engine.reducer)
+            engine_group_of(self.model).prepare_reducers()
         super().pre_backward(closure_loss)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
@@ -114,19 +95,19 @@ class GradbufStrategy(DDPStrategy):
         def then_unscale() -> Any:
             result = closure()
             # Lightning promises true gradients to the hooks between the closure and the update.
-            for ours in _routing.ours([optimizer]):
-                if ours.scaler.is_enabled() and not ours._options.shard:
-                    ours._unscale_now()
+            gradients = gradients_of(optimizer)
+            if gradients and gradients.scale.enabled and not gradients.sharded:
+                gradients.unscale()
             return result
 
         return super().optimizer_step(optimizer, then_unscale, *args, **kwargs)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        bare = _lightning_shared.bare(optimizer)
-        if not isinstance(bare, MainGradOptimizer):
+        if (gradients := gradients_of(optimizer)) is None:
             return super().optimizer_state(optimizer)
-        if bare._options.shard and not isinstance(self.model, DistributedDataParallel):
-            return _whole_state_after_teardown(bare)
+        bare: Any = gradients.binding.optimizer
+        if gradients.sharded and not isinstance(self.model, DistributedDataParallel):
+            return whole_state_after_close(bare)
         return _routing.whole_state(bare)
 
     def teardown(self) -> None:
@@ -134,7 +115,7 @@ class GradbufStrategy(DDPStrategy):
             self._undo_routing.pop()()
         try:
             # Lightning moves the weights to the CPU next, and a traceback may keep the wrapper.
-            if isinstance(self.model, DistributedDataParallel) and self.model._engine is not None:
-                close_family(self.model._engine)
+            if isinstance(self.model, DistributedDataParallel):
+                engine_group_of(self.model).close()
         finally:
             super().teardown()

@@ -1,7 +1,7 @@
-"""Routes a host's clipping and loss scaling to gradbuf's optimizers.
+"""Routes a framework's clipping and loss scaling to gradbuf's optimizers.
 
-Hosts do both through `.grad`, which a sharded parameter cannot show. Everything here is collective
-where one of gradbuf's optimizers is involved, and as torch's own otherwise.
+Frameworks do both through `.grad`, which a sharded parameter cannot show. Everything here is
+collective where one of gradbuf's optimizers is involved, and as torch's own otherwise.
 """
 
 from __future__ import annotations
@@ -14,15 +14,19 @@ import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from gradbuf._engine.engine import Engine, owner_of
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf import _torch
+from gradbuf._engine.engine import Engine
+from gradbuf._engine.registry import owner_of
+from gradbuf.optim._base import MainGradOptimizer, gradients_of, is_sharded
+from gradbuf.optim._decision import clip_factor
+from gradbuf.optim._gradients import StepGradients
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
-def ours(optimizers: Iterable[Optimizer]) -> list[MainGradOptimizer]:
-    """The optimizers must be out of the host's wrappers."""
-    return [optimizer for optimizer in optimizers if isinstance(optimizer, MainGradOptimizer)]
+def ours(optimizers: Iterable[Optimizer]) -> list[StepGradients]:
+    """The gradients of each optimizer that is gradbuf's."""
+    return list(filter(None, map(gradients_of, optimizers)))
 
 
 def _trainable(params: Parameters) -> list[torch.Tensor]:
@@ -30,20 +34,18 @@ def _trainable(params: Parameters) -> list[torch.Tensor]:
     return [param for param in listed if param.requires_grad or param.grad is not None]
 
 
-def _stepping(
-    optimizers: Iterable[Optimizer], params: list[torch.Tensor]
-) -> list[MainGradOptimizer]:
+def _stepping(optimizers: Iterable[Optimizer], params: list[torch.Tensor]) -> list[StepGradients]:
     wanted = set(map(id, params))
-    return [o for o in ours(optimizers) if not wanted.isdisjoint(map(id, o._params()))]
+    return [g for g in ours(optimizers) if not wanted.isdisjoint(map(id, g.binding.params()))]
 
 
 def _true_gradients(
-    optimizers: Iterable[Optimizer], params: list[torch.Tensor]
+    stepping: list[StepGradients], params: list[torch.Tensor]
 ) -> dict[Engine | None, list[torch.Tensor]]:
     """This rank's shards by their engine, and whole gradients under None."""
-    for optimizer in _stepping(optimizers, params):
-        optimizer._catch_up_with_clipping()
-        optimizer._unscale_now()
+    for gradients in stepping:
+        gradients.apply_deferred_clip()
+        gradients.unscale()
     found: dict[Engine | None, list[torch.Tensor]] = collections.defaultdict(list)
     for param in params:
         engine = owner_of(param)
@@ -59,8 +61,7 @@ def _norms_by_rank(engine: Engine, shards: list[torch.Tensor], norm_type: float)
     norms = shards[0].new_zeros(engine.comm.world)
     if filled := [shard for shard in shards if shard.numel() > 0]:
         norms[engine.comm.rank] = torch.nn.utils.get_total_norm(filled, norm_type)
-    engine.comm.sequencer.wait(engine.comm.sequencer.sum(norms))
-    return norms
+    return engine.comm.sum(norms)
 
 
 def _split_across_ranks(params: list[torch.Tensor]) -> bool:
@@ -77,7 +78,7 @@ def clip_by_norm(
     *,
     return_norm: bool = True,
 ) -> torch.Tensor | None:
-    """torch's clip_grad_norm_(). A HostScaler must have had its unscale_() call.
+    """torch's clip_grad_norm_(). A FrameworkScaler must have had its unscale_() call.
 
     Without `return_norm`, clipping all of one sharded optimizer's parameters by their L2 norm is
     left to its step, where it costs nothing. Only that case returns None.
@@ -87,13 +88,13 @@ def clip_by_norm(
     split = _split_across_ranks(params)
     if len(stepping) == 1 and float(norm_type) == 2:
         only = stepping[0]
-        whole = set(map(id, _trainable(only._params()))) == set(map(id, params))
-        if whole and only._options.shard and not return_norm:
-            only._clip_in_step(float(max_norm))
+        whole = set(map(id, _trainable(only.binding.params()))) == set(map(id, params))
+        if whole and only.sharded and not return_norm:
+            only.defer_clip(float(max_norm))
             return None
-        if whole and (only._options.shard or split):
-            only._catch_up_with_clipping()
-            return only._clip_now(float(max_norm))
+        if whole and (only.sharded or split):
+            only.apply_deferred_clip()
+            return only.clip(float(max_norm))
     if split:
         raise ValueError(
             "gradbuf: this model is split across ranks, so each rank would clip by another norm. "
@@ -113,13 +114,13 @@ def clip_by_norm(
     ]
     norm = torch.linalg.vector_norm(torch.cat(parts), float(norm_type))
     for grads in gradients.values():
-        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+        _torch.foreach_mul_(grads, clip_factor(norm, max_norm))
     return norm
 
 
 @torch.no_grad()
 def clip_by_value(optimizers: Iterable[Optimizer], params: Parameters, limit: float) -> None:
-    """torch's clip_grad_value_(). A HostScaler must have had its unscale_() call."""
+    """torch's clip_grad_value_(). A FrameworkScaler must have had its unscale_() call."""
     params = _trainable(params)
     stepping = _stepping(optimizers, params)
     if not stepping:
@@ -131,27 +132,27 @@ def clip_by_value(optimizers: Iterable[Optimizer], params: Parameters, limit: fl
 
 
 def scale_loss(optimizers: Iterable[Optimizer], loss: torch.Tensor) -> torch.Tensor:
-    """Applies an optimizer's own `loss_scale`, for a host that calls backward itself."""
+    """Applies an optimizer's own `loss_scale`, for a framework that calls backward itself."""
     optimizers = list(optimizers)
-    scaling = [optimizer for optimizer in ours(optimizers) if optimizer.scaler.is_enabled()]
+    scaling = [gradients for gradients in ours(optimizers) if gradients.scale.enabled]
     if scaling and len(optimizers) > 1:
         raise ValueError(
             "gradbuf: an optimizer has a loss_scale, and with several optimizers the framework "
             "cannot tell which losses are its own. Leave loss_scale out, and use the framework's "
             "fp16 mixed precision."
         )
-    return scaling[0].scaler._scale_for_host(loss) if scaling else loss
+    return scaling[0].scale_for_framework(loss) if scaling else loss
 
 
 def whole_state(optimizer: Optimizer) -> dict[str, Any]:
     """A state_dict() that one rank can save for all. Collective if the optimizer is sharded."""
-    if isinstance(optimizer, MainGradOptimizer) and optimizer._options.shard:
+    if isinstance(optimizer, MainGradOptimizer) and is_sharded(optimizer):
         return optimizer.full_state_dict()
     return optimizer.state_dict()
 
 
 class FrameworkScaler(torch.amp.GradScaler):
-    """A host's GradScaler. It lends its scale to gradbuf's optimizers, which report overflows."""
+    """A framework's GradScaler. gradbuf's optimizers use its scale, and report overflows."""
 
     @staticmethod
     def replacing(scaler: torch.amp.GradScaler) -> FrameworkScaler:
@@ -166,41 +167,40 @@ class FrameworkScaler(torch.amp.GradScaler):
         vars(routed).update(vars(scaler))
         return routed
 
-    def _lend_to(self, optimizer: MainGradOptimizer, call: str) -> dict[str, Any]:
-        if optimizer.scaler.is_enabled():
+    def _hand_scale_to(self, gradients: StepGradients, call: str) -> dict[str, Any]:
+        if gradients.scale.enabled:
             raise ValueError(
                 "gradbuf: the framework scales the loss for fp16, and the optimizer has a "
                 "loss_scale too. Leave the optimizer's out."
             )
-        if self._scale is None and not any(seen.backwards for seen in optimizer._counts()):
+        if self._scale is None and not any(seen.backwards for seen in gradients.counts()):
             # This rank has had no loss to scale, and the others are waiting for it.
-            self._lazy_init_scale_growth_tracker(next(optimizer._params()).device)
+            self._lazy_init_scale_growth_tracker(gradients.binding.params()[0].device)
         scale, _ = self._check_scale_growth_tracker(call)
-        state = self._per_optimizer_states[id(optimizer)]
+        state = self._per_optimizer_states[id(gradients.binding.optimizer)]
         if state["stage"] is OptState.STEPPED:
             raise RuntimeError(f"gradbuf: {call}() came after step() with no update() between.")
         # At every call, since zero_grad() drops the scale.
-        optimizer._requests.scale = scale
-        optimizer._skips.expect_overflows()
+        gradients.use_framework_scale(scale)
         return state
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        if not (self._enabled and isinstance(optimizer, MainGradOptimizer)):
+        if not self._enabled or (gradients := gradients_of(optimizer)) is None:
             return super().unscale_(optimizer)
-        self._lend_to(optimizer, "unscale_").update(stage=OptState.UNSCALED, ours=optimizer)
+        self._hand_scale_to(gradients, "unscale_").update(stage=OptState.UNSCALED, ours=optimizer)
         # Sharded gradients cannot be read, so the step may as well unscale them for free.
-        if not optimizer._options.shard:
-            optimizer._unscale_now()
+        if not gradients.sharded:
+            gradients.unscale()
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not (self._enabled and isinstance(optimizer, MainGradOptimizer)):
+        if not self._enabled or (gradients := gradients_of(optimizer)) is None:
             return super().step(optimizer, *args, **kwargs)
         if any(args) or kwargs.get("closure") is not None:
             raise RuntimeError("gradbuf: a closure is not possible with a GradScaler.")
-        state = self._lend_to(optimizer, "step")
+        state = self._hand_scale_to(gradients, "step")
         result = optimizer.step(*args, **kwargs)
-        assert optimizer._last is not None
-        overflowed = optimizer._last.overflowed.float()
+        assert gradients.last is not None
+        overflowed = gradients.last.overflowed.float()
         state.update(stage=OptState.STEPPED, found_inf_per_device={overflowed.device: overflowed})
         return result
 
@@ -208,13 +208,13 @@ class FrameworkScaler(torch.amp.GradScaler):
         states = list(self._per_optimizer_states.values()) if self._enabled else []
         unstepped = [s for s in states if "ours" in s and s["stage"] is OptState.UNSCALED]
         for state in unstepped:
-            optimizer = state["ours"]
-            if optimizer._requests.scale is None:
+            gradients = gradients_of(state["ours"])
+            if gradients is None or not gradients.has_framework_scale():
                 continue
             # The scale is about to change, and no step has said whether they overflowed.
-            optimizer._unscale_now()
-            if optimizer._has_gradients() or optimizer._meets_abort():
-                overflowed = optimizer._norm_now().isfinite().logical_not().float()
+            gradients.unscale()
+            if gradients.present() or gradients.follows_abort():
+                overflowed = gradients.norm().isfinite().logical_not().float()
                 state["found_inf_per_device"] = {overflowed.device: overflowed}
         if unstepped and new_scale is None and not any(s["found_inf_per_device"] for s in states):
             raise RuntimeError(

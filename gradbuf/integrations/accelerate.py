@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gradbuf._ddp.wrapper import DistributedDataParallel
+from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
 from gradbuf.integrations import _frameworks, _routing
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._base import gradients_of
 
 _frameworks.require("accelerate", (1, 16), (2,), "accelerate")
 
@@ -165,8 +165,7 @@ class Accelerator(accelerate.Accelerator):
     def _wrap(self, module: nn.Module) -> DistributedDataParallel:
         if module in self._wrappers:
             wrapper, params = self._wrappers[module]
-            retired = wrapper._engine is not None and not wrapper._engine.family
-            if not retired and params == list(map(id, module.parameters())):
+            if not engine_group_of(wrapper).closed and params == list(map(id, module.parameters())):
                 return wrapper
         handler = self.ddp_handler
         kwargs = {} if handler is None else handler.to_kwargs()
@@ -186,7 +185,7 @@ class Accelerator(accelerate.Accelerator):
         for prepared in self._optimizers:
             if _bare(prepared) is bare:
                 return prepared
-        if not isinstance(bare, MainGradOptimizer):
+        if gradients_of(bare) is None:
             return super().prepare_optimizer(optimizer, device_placement)
         if not (isinstance(optimizer, _PreparedOptimizer) and optimizer.scaler is self.scaler):
             optimizer = _PreparedOptimizer(bare, device_placement=False, scaler=self.scaler)
@@ -199,7 +198,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _place_optimizer_state(self) -> None:
         """State that was loaded before the model moved follows it."""
-        for optimizer in _routing.ours(self._bare_optimizers()):
+        for optimizer in filter(gradients_of, self._bare_optimizers()):
             if any(
                 torch.is_tensor(value) and value.ndim > 0 and value.device != param.device
                 for param, state in optimizer.state.items()
@@ -214,10 +213,10 @@ class Accelerator(accelerate.Accelerator):
         super().unscale_gradients(optimizer)
         chosen = self._optimizers if optimizer is None else optimizer
         chosen = chosen if isinstance(chosen, (list, tuple)) else [chosen]
-        for own in _routing.ours(map(_bare, chosen)):
+        for gradients in _routing.ours(map(_bare, chosen)):
             # Sharded gradients cannot be read, so their step unscales them.
-            if not own._options.shard:
-                own.scaler.unscale_(own)
+            if gradients.scale.enabled and not gradients.sharded:
+                gradients.unscale()
 
     def clip_grad_norm_(
         self, parameters: _routing.Parameters, max_norm: float, norm_type: float = 2

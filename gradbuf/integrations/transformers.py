@@ -96,7 +96,7 @@ class Trainer(transformers.Trainer):
         # A second train() keeps the wrapper, though the accelerator has been told to forget it.
         self.accelerator.prepare_model(model)
         optimizers = _routing.ours(self.accelerator._bare_optimizers())
-        if self.args.enable_jit_checkpoint and any(o._options.shard for o in optimizers):
+        if self.args.enable_jit_checkpoint and any(own.sharded for own in optimizers):
             raise _refusal(
                 "enable_jit_checkpoint with a sharded optimizer",
                 "Each rank would save at its own moment, and the state takes all of them.",

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from gradbuf import _C
-from gradbuf._ddp import arguments
+from gradbuf import _C, _torch
+from gradbuf._errors import as_flag
 from gradbuf.kernels import step_kernels
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
 from gradbuf.optim import _fingerprint, _state
-from gradbuf.optim._base import MainGradOptimizer, Options, Work
-from gradbuf.optim._binding import LocalParam
+from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import StepDecision, Tokens
-from gradbuf.optim._scaler import LossScale
+from gradbuf.optim._gradients import Work
+from gradbuf.optim._loss_scale import LossScale
+from gradbuf.optim._state import LocalParam
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -28,7 +30,7 @@ def _settings_of(group: dict[str, Any]) -> list[Any]:
 
 
 def _check_settings(group: dict[str, Any]) -> None:
-    arguments.as_flag("maximize", group.get("maximize"))
+    as_flag("maximize", group.get("maximize"))
     if group.get("amsgrad"):
         raise ValueError(
             "gradbuf: AdamW has no amsgrad. Use MixedPrecisionOptimizer(torch.optim.AdamW(...))."
@@ -49,10 +51,14 @@ class AdamW(MainGradOptimizer):
         max_grad_norm: clips the gradients' global norm.
         loss_scale: a number, "dynamic" or a DynamicLossScale. Pass the loss through scale_loss().
         unused_as_zero: a parameter that no rank used decays and moves as with a zero gradient.
-        shard: each rank keeps and updates a slice of the state.
+        shard: each rank keeps and updates a shard of the state.
         overlap_gather: with `shard`, the next forward waits for each bucket as it needs it.
         foreach, fused: accepted for torch's sake, and without effect.
     """
+
+    # Each state's "step" is a view of `_steps`, so that one operation advances them all.
+    _steps: torch.Tensor
+    _step_views: Mapping[int, tuple[int, torch.Tensor]] = {}
 
     def __init__(
         self,
@@ -85,16 +91,9 @@ class AdamW(MainGradOptimizer):
         listed: Any = params if torch.is_tensor(params) else list(params)
         with _fingerprint.checking_arguments(listed):
             super().__init__(listed, defaults)
-            self._configure(
-                max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather)
-            )
+            options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
+            self._configure(max_grad_norm, options)
         self._set_up()
-
-    def _start(self, skipped_steps: int) -> None:
-        super()._start(skipped_steps)
-        # Each state's "step" is a view of this, so that one operation advances them all.
-        self._steps = torch.empty(0, device="cpu")
-        self._step_views: dict[int, tuple[int, torch.Tensor]] = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -120,7 +119,7 @@ class AdamW(MainGradOptimizer):
     def _counters_on_device(self, group: dict[str, Any]) -> bool:
         return True
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, *, tokens: Tokens = None) -> Any:
         """Finishes the sync, then updates unless a gradient is not finite. Returns closure().
 
@@ -139,15 +138,8 @@ class AdamW(MainGradOptimizer):
         rows = []
         for (_, local), state in zip(work, states, strict=True):
             weight, get = local.weight, state.get
-            rows.append(
-                AdamRow(
-                    local.grad,
-                    weight,
-                    get(_state.MASTER, weight),
-                    get("exp_avg"),
-                    get("exp_avg_sq"),
-                )
-            )
+            master = get(_state.MASTER, weight)
+            rows.append(AdamRow(local.grad, weight, master, get("exp_avg"), get("exp_avg_sq")))
         copied = []
         for index in _C.unfit_adam_rows(rows):
             weight = rows[index].weight
@@ -158,9 +150,9 @@ class AdamW(MainGradOptimizer):
         for index, row in enumerate(rows):
             by_dtype[row.weight.dtype].append(index)
         counters = self._step_indices(work, states, device)
-        places = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
+        keys = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
         proceed = decision.proceed.float()
-        coefficients = self._advance(places, proceed, decision.factor)
+        coefficients = self._advance(keys, proceed, decision.factor)
 
         kernels = step_kernels.select(device)
         parts = coefficients.split([len(indices) for indices in by_dtype.values()])
@@ -183,10 +175,9 @@ class AdamW(MainGradOptimizer):
     def _step_indices(
         self, work: Work, states: list[dict[str, Any]], device: torch.device
     ) -> list[int]:
-        if self._steps.device != device or any(
-            id(p.param) not in self._step_views for _, p in work
-        ):
-            ids = list(map(id, self._params()))
+        known = all(id(local.param) in self._step_views for _, local in work)
+        if not known or self._steps.device != device:
+            ids = list(map(id, self._binding.params()))
             self._steps = torch.zeros(len(ids), dtype=torch.float32, device=device)
             self._step_views = dict(zip(ids, enumerate(self._steps.unbind()), strict=True))
         indices = []
@@ -199,30 +190,23 @@ class AdamW(MainGradOptimizer):
         return indices
 
     def _advance(
-        self, places: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor
+        self, keys: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor
     ) -> torch.Tensor:
         """Counts the step, and returns the coefficients for each (group, index of step count)."""
         device = proceed.device
         settings = [_settings_of(group) for group in self.param_groups]
         # Reading a setting that is a tensor on the GPU would make the host wait.
-        remote = {
-            (row, column): value
-            for row, values in enumerate(settings)
-            for column, value in enumerate(values)
-            if torch.is_tensor(value) and not value.is_cpu
-        }
-        local = [
-            [
-                0.0 if (row, column) in remote else float(value)
-                for column, value in enumerate(values)
-            ]
-            for row, values in enumerate(settings)
-        ]
+        remote = {}
+        for row, values in enumerate(settings):
+            for column, value in enumerate(values):
+                if torch.is_tensor(value) and not value.is_cpu:
+                    remote[row, column], value = value, 0.0
+                values[column] = float(value)
         # In fp32, 1 - 0.999 is off by 1e-5 of itself.
-        table = step_kernels.upload(local, torch.float64, device)
+        table = step_kernels.upload(settings, torch.float64, device)
         for cell, value in remote.items():
             table[cell].copy_(value.reshape(()))
-        groups, indices = step_kernels.upload(places, torch.int64, device).unbind(1)
+        groups, indices = step_kernels.upload(keys, torch.int64, device).unbind(1)
         steps = self._steps.index_select(0, indices) + proceed
         self._steps.scatter_(0, indices, steps)
         lr, beta1, beta2, eps, weight_decay, sign = table.index_select(0, groups).unbind(1)

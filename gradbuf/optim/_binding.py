@@ -3,45 +3,37 @@
 from __future__ import annotations
 
 import collections
-import warnings
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import chain
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
+from gradbuf import _devices
 from gradbuf._buffers.aliasing import check_unshared_memory
 from gradbuf._buffers.shard import Shard
-from gradbuf._engine.engine import Engine, changes, owner_of
-from gradbuf.optim import _fingerprint
-
-if TYPE_CHECKING:
-    from gradbuf.optim._base import MainGradOptimizer
+from gradbuf._engine import registry
+from gradbuf._engine.engine import Engine
+from gradbuf._errors import as_flag, warn
+from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim._loss_scale import LossScale
+from gradbuf.optim._state import LocalParam
 
 
 @dataclass(frozen=True)
-class LocalParam:
-    """A parameter, or this rank's slice of it. It holds no memory of the buffer's."""
+class Options:
+    loss_scale: LossScale
+    unused_as_zero: bool
+    shard: bool
+    overlap_gather: bool
 
-    name: str
-    param: torch.Tensor
-    engine: Engine
-    slot: int
-    bucket: int
-    shard: Shard | None
-    norm_weight: float
-    """One over the number of ranks that count these elements."""
-
-    @property
-    def grad(self) -> torch.Tensor:
-        return self.engine.buffer.owned[self.slot]
-
-    @property
-    def weight(self) -> torch.Tensor:
-        weights = self.engine.weights
-        return self.param if weights is None else weights.owned[self.slot]
+    def __post_init__(self) -> None:
+        for name in ("unused_as_zero", "shard", "overlap_gather"):
+            vars(self)[name] = as_flag(name, vars(self)[name])
 
 
 def _norm_weight(engine: Engine, param: torch.Tensor) -> float:
@@ -50,9 +42,12 @@ def _norm_weight(engine: Engine, param: torch.Tensor) -> float:
     if position.pipeline[1] > 1 and getattr(param, "shared", False):
         return 0.0
     copies = 1 if engine.reducer.sharded else engine.comm.world
-    return (
-        1 / copies / (1 if getattr(param, "tensor_model_parallel", False) else position.tensor[1])
-    )
+    split = getattr(param, "tensor_model_parallel", False)
+    return 1 / copies / (1 if split else position.tensor[1])
+
+
+def _reach(engine: Engine) -> tuple[int, int]:
+    return engine.comm.world * engine.settings.position.parts, engine.comm.world
 
 
 def _name_in(engine: Engine, param: torch.Tensor) -> str:
@@ -61,26 +56,37 @@ def _name_in(engine: Engine, param: torch.Tensor) -> str:
 
 @dataclass
 class EngineCounts:
-    """A wrapper's counts when this optimizer was built or last stepped."""
+    """A wrapper's counts of backwards and of aborted steps, at some moment."""
 
     backwards: int = 0
     aborts: int = 0
+
+    @staticmethod
+    def of(engine: Engine) -> EngineCounts:
+        return EngineCounts(engine.reducer.backwards, engine.group.aborts)
 
 
 class Binding:
     """Follows wrappers that are made later, unfrozen parameters and added groups."""
 
-    def __init__(self, optimizer: MainGradOptimizer, shard: bool) -> None:
+    def __init__(
+        self, optimizer: Optimizer, options: Options, group_owners: Sequence[Optimizer]
+    ) -> None:
         self._optimizer = weakref.ref(optimizer)
-        self._shard = shard
+        self.options = options
+        # The inner optimizer of each group. Empty unless the optimizer wraps others.
+        self.group_owners = group_owners
+        # What the state of a parameter covers, unless that is all of it.
+        self.held: dict[torch.Tensor, Shard] = {}
         self._params: list[torch.Tensor] = []
         self._found_at: tuple[int, list[int]] | None = None
         self._bound_at: tuple[int, list[int]] | None = None
         self._owners: list[Engine | None] = []
         self._agreed: weakref.WeakSet[Engine] = weakref.WeakSet()
-        self.has_met_a_wrapper = False
+        self._ever_bound = False
         # With the other engines of the same wrappers, which finish their syncs together.
         self.engines: list[Engine] = []
+        # When the optimizer was built or last stepped.
         self.seen: dict[Engine, EngineCounts] = {}
         # By the id of the parameter.
         self.local_params: dict[int, LocalParam] = {}
@@ -89,38 +95,56 @@ class Binding:
         self._contents: dict[Engine, int] = {}
 
     @property
-    def _owner(self) -> MainGradOptimizer:
+    def optimizer(self) -> Optimizer:
         optimizer = self._optimizer()
         assert optimizer is not None
         return optimizer
 
-    def current_engines(self) -> list[Engine]:
-        self.find(self._owner._params())
-        return self.engines
+    def params(self) -> list[torch.Tensor]:
+        return registry.params_of(self.optimizer)
+
+    def defaults_of(self, group: int) -> Iterable[str]:
+        """The names of that group's settings."""
+        return (self.group_owners[group] if self.group_owners else self.optimizer).defaults
+
+    def check_no_options_in_groups(self) -> None:
+        for number, group in enumerate(self.optimizer.param_groups):
+            _fingerprint.check_no_options_in(group, self.defaults_of(number))
 
     def serves(self, engine: Engine) -> bool:
         return engine in self._agreed
 
-    def find(self, params: Iterable[torch.Tensor], just_built: bool = False) -> None:
-        """Not collective."""
-        self._params = list(params)
-        now = (changes(), list(map(id, self._params)))
+    def will_shard(self) -> bool:
+        return self.options.shard and not self._ever_bound
+
+    def shard_of(self, param: torch.Tensor) -> Shard | None:
+        local = self.local_params.get(id(param))
+        return None if local is None else local.shard
+
+    @contextlib.contextmanager
+    def on_device(self) -> Iterator[None]:
+        with torch.no_grad(), _devices.made_current(self.widest.inventory.device):
+            yield
+
+    def find(self) -> list[Engine]:
+        """Not collective. Brings `engines` up to date, and returns them."""
+        self._params = self.params()
+        now = (registry.version, list(map(id, self._params)))
         if now != self._found_at:
-            self._owners = [owner_of(param) for param in self._params]
-            families = (owner.family for owner in dict.fromkeys(self._owners) if owner)
-            self.engines = list(dict.fromkeys(e for family in families for e in family))
-            self.seen = {
-                e: EngineCounts(e.reducer.backwards, e.abort.count)
-                if just_built
-                else self.seen.get(e, EngineCounts())
-                for e in self.engines
-            }
+            self._owners = [registry.owner_of(param) for param in self._params]
+            groups = (owner.group for owner in dict.fromkeys(self._owners) if owner)
+            self.engines = list(dict.fromkeys(e for group in groups for e in group.engines))
+            self.seen = {e: self.seen.get(e, EngineCounts()) for e in self.engines}
             self._sort_into_groups()
             self._found_at = now
+        return self.engines
+
+    def note_counts(self) -> None:
+        self.seen = {engine: EngineCounts.of(engine) for engine in self.engines}
 
     def _sort_into_groups(self) -> None:
         self._groups = {engine: collections.defaultdict(list) for engine in self.engines}
-        sizes = (len(group["params"]) for group in self._owner.param_groups)
+        sizes = (len(group["params"]) for group in self.optimizer.param_groups)
         numbers = (number for number, size in enumerate(sizes) for _ in range(size))
         for number, param, owner in zip(numbers, self._params, self._owners, strict=True):
             if owner is not None:
@@ -133,38 +157,32 @@ class Binding:
             for engine, groups in self._groups.items()
         }
 
-    def _settings(self, engine: Engine, may_wait: bool) -> list[str]:
-        fingerprint = self._owner._describe_options()
-        for number, names in self._groups[engine].items():
-            group, label = self._owner.param_groups[number], f"the group of '{names[0]}'"
-            fingerprint += _fingerprint.settings_of(
-                group, self._owner._defaults_of(number), label, may_wait
-            )
-        return fingerprint
+    def _settings(
+        self, engine: Engine, may_wait: bool = False, named: bool = True
+    ) -> list[list[str]]:
+        """Of each group that has parameters of the engine's."""
+        groups, found = self.optimizer.param_groups, []
+        for n, names in self._groups[engine].items():
+            label = f"the group of '{names[0]}'" if named else ""
+            found.append(_fingerprint.settings_of(groups[n], self.defaults_of(n), label, may_wait))
+        return found
 
     def settings_without_names(self) -> list[str]:
         """For ranks that hold other parameters. Experts, and sharding, are each rank's own."""
-        owner = self._owner
-        dense = (groups for engine, groups in self._groups.items() if not engine.settings.experts)
-        settings = {
-            " ".join(
-                _fingerprint.settings_of(owner.param_groups[n], owner._defaults_of(n), "", False)
-            )
-            for groups in dense
-            for n in groups
-        }
-        return [f"{owner.max_grad_norm} {owner._options.unused_as_zero}", *sorted(settings)]
-
-    def step_terms(self, engine: Engine, extra: str) -> int:
-        """A checksum of step_facts()."""
-        return _fingerprint.checksum(
-            [extra, str(self._contents[engine]), *self._settings(engine, False)]
+        dense = (engine for engine in self._groups if not engine.settings.experts)
+        return sorted(
+            {" ".join(s) for engine in dense for s in self._settings(engine, named=False)}
         )
 
-    def step_facts(self, engine: Engine, extra: str) -> list[str]:
+    def step_checksum(self, engine: Engine, error: str, options: list[str]) -> int:
+        """Equal on all ranks if step_fingerprint() is, and much quicker."""
+        settings = chain(*self._settings(engine))
+        return _fingerprint.checksum([error, str(self._contents[engine]), *options, *settings])
+
+    def step_fingerprint(self, engine: Engine, error: str, options: list[str]) -> list[str]:
         groups = self._groups[engine].values()
         members = [f"'{name}' in the group of '{names[0]}'" for names in groups for name in names]
-        return [extra, *members, *self._settings(engine, False)]
+        return [error, *members, *options, *chain(*self._settings(engine))]
 
     def check_all_wrapped(self) -> None:
         for index, (param, owner) in enumerate(zip(self._params, self._owners, strict=True)):
@@ -181,94 +199,81 @@ class Binding:
     @property
     def widest(self) -> Engine:
         """The engine whose groups include all the others'."""
+        return max(self.engines, key=_reach)
 
-        def reach(engine: Engine) -> tuple[int, int]:
-            position, world = engine.settings.position, engine.comm.world
-            return world * position.pipeline[1] * position.tensor[1], world
-
-        return max(self.engines, key=reach)
-
-    def bind(self) -> bool:
+    def bind(self, describe_options: Callable[[], list[str]]) -> bool:
         """Collective over each wrapper that is new to this optimizer. False if nothing changed."""
-        self.find(self._params)
+        self.find()
         if self._bound_at == self._found_at:
             return False
         used = [engine for engine in dict.fromkeys(self._owners) if engine]
         new = [engine for engine in used if engine not in self._agreed]
         for engine in new:
-            self._agree(engine)
+            self._agree(engine, describe_options())
         for engine in used:
             self._check_fits(engine)
         named = [pair for engine in used for pair in self._named(engine)]
         check_unshared_memory(named, {id(param) for _, param in named})
-        mine = {id(p): owner for p, owner in zip(self._params, self._owners, strict=True)}
         self.local_params = {}
         for engine in used:
-            if self._shard:
+            if self.options.shard:
                 engine.shard()
             self._agreed.add(engine)
-            self.has_met_a_wrapper = True
-            for bucket, layout in enumerate(engine.buffer.buckets):
-                for slot in layout.slots:
-                    entry = engine.inventory.entries[slot]
-                    if mine.get(id(entry.param)) is engine:
-                        engine.buffer.use_fp32_grads([slot])
-                        self.local_params[id(entry.param)] = LocalParam(
-                            entry.name,
-                            entry.param,
-                            engine,
-                            slot,
-                            bucket,
-                            engine.buffer.shards.get(slot),
-                            _norm_weight(engine, entry.param),
-                        )
-        self.find(self._params)
+            self._ever_bound = True
+            self._add_local_params(engine)
+        self.find()
         self._bound_at = self._found_at
-        for engine in new:
-            self._owner._meet(engine, [param for _, param in self._named(engine)])
+        for engine in new if self.options.shard else ():
+            if sharded := [param for _, param in self._named(engine) if param in self.held]:
+                with self.on_device():
+                    _state.reshard(engine, sharded, self.optimizer.state, self.held)
         if new and self.widest in new:
             self._warn_if_the_model_may_be_split()
             self._warn_if_no_part_is_marked()
         return True
 
+    def _add_local_params(self, engine: Engine) -> None:
+        mine = {id(param) for _, param in self._named(engine)}
+        for bucket, layout in enumerate(engine.buffer.buckets):
+            for slot in layout.slots:
+                if id(param := engine.inventory.entries[slot].param) in mine:
+                    engine.buffer.use_fp32_grads([slot])
+                    shard, weight = engine.buffer.shards.get(slot), _norm_weight(engine, param)
+                    local = LocalParam(param, engine, slot, bucket, shard, weight)
+                    self.local_params[id(param)] = local
+
     def _warn_if_the_model_may_be_split(self) -> None:
         comm = self.widest.comm
         world = 1 if comm.parent() is None else dist.get_world_size()
         if comm.world < world and self.widest.settings.position.other_parts is None:
-            warnings.warn(
-                f"gradbuf: the wrapper's group has {comm.world} of the {world} ranks, and the "
+            warn(
+                f"the wrapper's group has {comm.world} of the {world} ranks, and the "
                 "optimizer's norm, clipping and skips cover only what those hold. Say where the "
                 "rest of the model is: wrap it with parallel_groups=gradbuf.ParallelGroups("
-                "data=..., tensor=..., pipeline=...), or with data= alone if it is whole.",
-                RuntimeWarning,
-                stacklevel=2,
+                "data=..., tensor=..., pipeline=...), or with data= alone if it is whole."
             )
 
     def _warn_if_no_part_is_marked(self) -> None:
         params = (entry.param for engine in self.engines for entry in engine.inventory.entries)
         marked = (hasattr(param, "tensor_model_parallel") for param in params)
         if self.widest.settings.position.tensor[1] > 1 and not any(marked):
-            warnings.warn(
-                "gradbuf: the model has a tensor group, but no parameter says whether it is "
+            warn(
+                "the model has a tensor group, but no parameter says whether it is "
                 "split, so the norm takes all for replicated. Set tensor_model_parallel = True on "
-                "the split ones, or False on any to confirm this.",
-                RuntimeWarning,
-                stacklevel=2,
+                "the split ones, or False on any to confirm this."
             )
 
     def _named(self, engine: Engine) -> list[tuple[str, torch.Tensor]]:
         pairs = zip(self._params, self._owners, strict=True)
         return [(_name_in(engine, p), p) for p, owner in pairs if owner is engine]
 
-    def _agree(self, engine: Engine) -> None:
+    def _agree(self, engine: Engine, options: list[str]) -> None:
         engine.comm.sequencer.check_idle(engine.reducer, "Building an optimizer")
         # A rank that has joined would not come. Each step compares the settings anyway.
         if not engine.joining:
             fingerprint = [f"parameter '{name}'" for name, _ in self._named(engine)]
-            fingerprint += self._settings(engine, may_wait=True)
-            if difference := _fingerprint.first_difference(
-                engine, fingerprint, _fingerprint.BUILDING
-            ):
+            fingerprint += chain(options, *self._settings(engine, may_wait=True))
+            if difference := engine.comm.meet(_fingerprint.BUILDING).first_difference(fingerprint):
                 raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
 
     def _check_fits(self, engine: Engine) -> None:
@@ -279,7 +284,7 @@ class Binding:
                 f"gradbuf: '{name}' is in a wrapper for Megatron, which takes Megatron's "
                 "optimizers. For gradbuf's, use gradbuf.DistributedDataParallel."
             )
-        if engine.reducer.sharded and not self._shard:
+        if engine.reducer.sharded and not self.options.shard:
             raise RuntimeError(
                 f"gradbuf: an optimizer with shard=True has sharded the gradient of '{name}'. Give "
                 "shard=True to all optimizers of that wrapper, or wrap the model again."
@@ -295,17 +300,14 @@ class Binding:
                 f"parameters over {widest.comm.members}, so no group can form their norm. Use "
                 "one optimizer for each."
             )
-        position, whole = engine.settings.position, widest.settings.position
-        if whole.splits_model and (position.tensor, position.pipeline) != (
-            whole.tensor,
-            whole.pipeline,
-        ):
+        own, whole = engine.settings.position, widest.settings.position
+        if whole.splits_model and (own.tensor, own.pipeline) != (whole.tensor, whole.pipeline):
             raise ValueError(
                 f"gradbuf: the wrapper of '{name}' has other tensor or pipeline groups than that "
                 "of other parameters, so their norm is not known. Give all the same "
                 "parallel_groups, or use one optimizer for each."
             )
-        if self._shard and engine.joining:
+        if self.options.shard and engine.joining:
             raise RuntimeError("gradbuf: shard=True is not possible under join().")
         counts = collections.Counter(name for name, _ in named)
         if len(counts) < len(named):

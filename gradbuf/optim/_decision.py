@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 
 from gradbuf._engine.engine import Engine
-from gradbuf.kernels.step_kernels import StepKernels
+from gradbuf.kernels import step_kernels
 from gradbuf.optim import _model_parts, _scalings
-from gradbuf.optim._binding import LocalParam
+from gradbuf.optim._state import LocalParam
 
 Tokens = int | float | torch.Tensor | None
 
 
 class _Field(enum.IntEnum):
-    """Of the message that the ranks sum. A token count for each stage follows, and then a Part."""
+    """The start of the summed message. Each stage's token count follows, then _model_parts'."""
 
     SQUARES = 0
     ZEROS = 1
@@ -48,7 +48,7 @@ class Refusal(enum.IntEnum):
 
 @dataclass(frozen=True)
 class StepDecision:
-    """Tensors with no dimensions."""
+    """Each field is a tensor with no dimensions, so that the host need not wait for any."""
 
     proceed: torch.Tensor
     overflowed: torch.Tensor
@@ -71,7 +71,6 @@ def check_tokens(tokens: Tokens) -> None:
 
 def measure(
     local_params: Sequence[LocalParam],
-    kernels: StepKernels,
     engine: Engine,
     unscale: torch.Tensor,
     tokens: Tokens,
@@ -84,8 +83,9 @@ def measure(
     by_weight = collections.defaultdict(list)
     for local in local_params:
         by_weight[local.norm_weight].append(local.grad)
-    for share, grads in by_weight.items():
-        message[: _Field.ABORTED] += kernels.norm(grads, unscale) * share
+    kernels = step_kernels.select(engine.inventory.device)
+    for weight, grads in by_weight.items():
+        message[: _Field.ABORTED] += kernels.norm(grads, unscale) * weight
     if aborted:
         message[_Field.ABORTED].fill_(1)
     if refused:
@@ -101,15 +101,14 @@ def measure(
     return message
 
 
-def share(message: torch.Tensor, engine: Engine) -> None:
+def sum_over_model(message: torch.Tensor, engine: Engine) -> None:
     """Sums the message over every rank that holds part of the model."""
     position, data = engine.settings.position, engine.comm
-    ranks = data.world * position.pipeline[1] * position.tensor[1]
-    if position.splits_model and ranks == dist.get_world_size():
+    if position.splits_model and data.world * position.parts == dist.get_world_size():
         _sum_over(message, None)
         return
     if data.world > 1:
-        data.sequencer.wait(data.sequencer.sum(message))
+        data.sum(message)
     for group in position.other_parts or ():
         _sum_over(message, group)
 
@@ -122,6 +121,11 @@ def _sum_over(message: torch.Tensor, group: dist.ProcessGroup | None) -> None:
             "gradbuf: a rank with another part of the model has died, is stuck, or did not call "
             f"optimizer.step(). ({error})"
         ) from error
+
+
+def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
+    """The formula of torch's clip_grad_norm_()."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
 def decide(
@@ -140,7 +144,7 @@ def decide(
     norm = (message[_Field.SQUARES].sqrt() * by_tokens).float()
     factor = by_tokens * unscale
     if max_norm is not None:
-        factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
+        factor = factor * clip_factor(norm, max_norm)
     finite, whole = norm.isfinite(), message[_Field.ABORTED] + refused == 0
     return StepDecision(
         finite & whole, ~finite & whole, refused, norm, message[_Field.ZEROS], factor.float()

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import numbers
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from gradbuf._comm.context import meet
-from gradbuf._engine.engine import Engine, owner_of
+from gradbuf._engine.registry import owner_of
 
 BUILDING = "build the optimizer"
 # Settings of a group that choose an implementation. They belong to the optimizer, not to the run.
@@ -46,7 +45,7 @@ def _text(value: object, may_wait: bool) -> str:
 def settings_of(
     group: dict[str, Any], defaults: Iterable[str], label: str, may_wait: bool
 ) -> list[str]:
-    """`may_wait`: for the device, to read a setting that is a tensor there."""
+    """A setting that is a tensor on a device is read only if the host `may_wait` for it."""
     # Some optimizers have no defaults, and take all their settings from the groups.
     names = sorted({"lr", *(defaults or group)} - {"params", "param_names", *IMPLEMENTATION})
     return [f"{name}={_text(group.get(name), may_wait)} for {label}" for name in names]
@@ -55,12 +54,6 @@ def settings_of(
 def checksum(fingerprint: Iterable[str]) -> int:
     """Fits an int32, and is never 0."""
     return zlib.crc32("\n".join(fingerprint).encode()) % (2**31 - 1) + 1
-
-
-def first_difference(engine: Engine, fingerprint: Sequence[str], call: str) -> str | None:
-    """Collective."""
-    group = engine.comm.parent()
-    return None if group is None else meet(group, call).first_difference(fingerprint)
 
 
 def _tensors_in(params: Any) -> Iterator[torch.Tensor]:
@@ -82,7 +75,7 @@ def checking_arguments(params: object) -> Iterator[None]:
         yield
     except Exception:
         engine = next(filter(None, map(owner_of, _tensors_in(params))), None)
-        if engine is None or engine.joining or (group := engine.comm.parent()) is None:
+        if engine is None or engine.joining:
             raise
-        with meet(group, BUILDING).raising_together():
+        with engine.comm.meet(BUILDING).raising_together():
             raise

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from gradbuf.optim import _tensors
+from gradbuf._torch import TorchDispatchMode, schema_of, storage_id, tree_leaves
+from gradbuf.optim._state import is_opaque
 
 Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -57,16 +56,15 @@ class _Deferred(contextlib.ContextDecorator):
 
 
 def storage_of(value: object) -> int | None:
-    """Unlike an address, it tells empty tensors apart."""
-    if not torch.is_tensor(value) or _tensors.is_opaque(value) or value.layout != torch.strided:
+    if not torch.is_tensor(value) or is_opaque(value) or value.layout != torch.strided:
         return None
-    return value.untyped_storage()._cdata
+    return storage_id(value)
 
 
 class Writes(TorchDispatchMode):
     """Notes which storages are written, which version counters would miss under `.data`.
 
-    It sees operations, not values, so ranks that run the same code on other slices agree.
+    It sees operations, not values, so ranks that run the same code on other shards agree.
     """
 
     def __init__(self) -> None:
@@ -80,8 +78,8 @@ class Writes(TorchDispatchMode):
         self, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for place, argument in enumerate(func._schema.arguments):
+        for index, argument in enumerate(schema_of(func).arguments):
             if argument.is_write:
-                value = args[place] if place < len(args) else kwargs.get(argument.name)
+                value = args[index] if index < len(args) else kwargs.get(argument.name)
                 self._written.update(filter(None, map(storage_of, tree_leaves(value))))
         return func(*args, **kwargs)

@@ -7,23 +7,26 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import optim
-from torch.utils._pytree import tree_leaves, tree_map
 
-from gradbuf._ddp import arguments
+from gradbuf import _torch
+from gradbuf._errors import as_flag
+from gradbuf._torch import tree_leaves, tree_map
 from gradbuf.kernels.reference import Op
 from gradbuf.optim import _fingerprint, _methods, _packages, _proxies, _state
-from gradbuf.optim._base import MainGradOptimizer, Options, Work
-from gradbuf.optim._binding import LocalParam
+from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import StepDecision, Tokens
+from gradbuf.optim._gradients import Work
+from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._proxies import MasterProxy
-from gradbuf.optim._scaler import LossScale
+from gradbuf.optim._state import LocalParam
 
-# These treat each element by itself, so a slice gets the update that the whole would.
+# These treat each element by itself, so a shard gets the update that the whole would.
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
@@ -69,7 +72,7 @@ def _check_inner(inner: object, shard: bool, elementwise: bool) -> None:
 
 def _refuse_direct_use(inner: optim.Optimizer, *_: object) -> None:
     outer = _wrapped[inner]()
-    if outer is not None and not outer._stepping:
+    if outer is not None and not outer._stepping:  # noqa: SLF001
         raise RuntimeError(
             "gradbuf: step, save and load through the MixedPrecisionOptimizer, not the "
             f"{type(inner).__name__} inside it."
@@ -79,24 +82,9 @@ def _refuse_direct_use(inner: optim.Optimizer, *_: object) -> None:
 def _call_on_masters(inner: optim.Optimizer, name: str, /, *args: Any, **kwargs: Any) -> Any:
     method = functools.partial(getattr(type(inner), name), inner)
     outer = _wrapped[inner]() if inner in _wrapped else None
-    if outer is None or outer._lending:
+    if outer is None:
         return method(*args, **kwargs)
-
-    def lent(value: object) -> object:
-        proxy = outer._proxies.get(value) if torch.is_tensor(value) else None
-        return proxy if proxy is not None and proxy in inner.state else value
-
-    def call() -> Any:
-        result = method(*map(lent, args), **{key: lent(value) for key, value in kwargs.items()})
-        params = {id(proxy): param for param, proxy in outer._proxies.items()}
-        if (
-            any(id(leaf) in params for leaf in tree_leaves(result))
-            and result is not inner.param_groups
-        ):
-            return tree_map(lambda leaf: params.get(id(leaf), leaf), result)
-        return result
-
-    return _methods.call_within(functools.partial(outer._lend_to_method, name), call)
+    return outer._call_inner(inner, name, method, args, kwargs)  # noqa: SLF001
 
 
 class MixedPrecisionOptimizer(MainGradOptimizer):
@@ -109,6 +97,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     Methods that an inner optimizer adds, such as eval(), act on the masters and then reach the
     weights. They may be called on either optimizer.
     """
+
+    _group_owners: list[optim.Optimizer]
 
     def __init__(
         self,
@@ -125,7 +115,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         with _fingerprint.checking_arguments(self._inners):
             options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
             for inner in self._inners:
-                _check_inner(inner, options.shard, arguments.as_flag("elementwise", elementwise))
+                _check_inner(inner, options.shard, as_flag("elementwise", elementwise))
             groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
             self._group_owners = [inner for inner, _ in groups]
             self._building = True
@@ -144,14 +134,14 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         self._claim_inners()
 
     def _claim_inners(self) -> None:
-        self._lending = self._stepping = False
+        self._showing = self._stepping = False
         # What the inner optimizers see for each parameter. They may keep these as keys.
-        self._proxies: dict[torch.Tensor, torch.Tensor] = {}
+        self._proxy_tensors: dict[torch.Tensor, torch.Tensor] = {}
         for inner in self._inners:
             for name in _methods.added_by(inner):
                 vars(inner).setdefault(name, functools.partial(_call_on_masters, inner, name))
             # What is left belongs to no parameter, as a step count of the whole optimizer may.
-            for param in self._params():
+            for param in self._binding.params():
                 inner.state.pop(param, None)
             inner.register_step_pre_hook(_refuse_direct_use)
             inner.register_state_dict_pre_hook(_refuse_direct_use)
@@ -165,6 +155,27 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if not methods:
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         return methods[0] if len(methods) == 1 else functools.partial(_methods.call_all, methods)
+
+    def _call_inner(
+        self, inner: optim.Optimizer, name: str, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Parameters among the arguments become proxies, and proxies in the result parameters."""
+        if self._showing:
+            return method(*args, **kwargs)
+
+        def shown(value: object) -> object:
+            proxy = self._proxy_tensors.get(value) if torch.is_tensor(value) else None
+            return proxy if proxy is not None and proxy in inner.state else value
+
+        def call() -> Any:
+            result = method(*map(shown, args), **{key: shown(v) for key, v in kwargs.items()})
+            params = {id(proxy): param for param, proxy in self._proxy_tensors.items()}
+            has_proxies = any(id(leaf) in params for leaf in tree_leaves(result))
+            if has_proxies and result is not inner.param_groups:
+                return tree_map(lambda leaf: params.get(id(leaf), leaf), result)
+            return result
+
+        return _methods.call_within(functools.partial(self._show_to_method, name), call)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("_inners", "_group_owners", "_building")
@@ -182,23 +193,20 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if isinstance(param_group, dict):
             _fingerprint.check_no_options_in(param_group, inner.defaults)
         # Helpers that it calls must see the parameters themselves.
-        self._lending = True
+        self._showing = True
         try:
             inner.add_param_group(param_group)
         finally:
-            self._lending = False
+            self._showing = False
         group = inner.param_groups[-1]
-        if not set(self._params()).isdisjoint(group["params"]):
+        if not set(self._binding.params()).isdisjoint(group["params"]):
             inner.param_groups.pop()
             raise ValueError("gradbuf: a parameter of the new group is in another group already.")
         self.param_groups.append(group)
         self._group_owners.append(inner)
 
-    def _describe_kind(self) -> str:
+    def _kind(self) -> str:
         return f"{type(self).__name__}({', '.join(type(o).__name__ for o in self._inners)})"
-
-    def _defaults_of(self, group: int) -> Iterable[str]:
-        return self._group_owners[group].defaults
 
     def _owner_of(self, group: dict[str, Any]) -> optim.Optimizer:
         return self._group_owners[list(map(id, self.param_groups)).index(id(group))]
@@ -209,9 +217,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
         inner = self._owner_of(group)
         decoupled = "decoupled_weight_decay"
-        if saved.get("weight_decay") and saved.get(decoupled, group.get(decoupled)) != group.get(
-            decoupled
-        ):
+        ours = group.get(decoupled)
+        if saved.get("weight_decay") and saved.get(decoupled, ours) != ours:
             raise ValueError(
                 f"gradbuf: the saved state has {decoupled}={saved[decoupled]}, so it is not this "
                 f"{type(inner).__name__}'s."
@@ -229,9 +236,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
 
     def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
         # torch's tools for state drop empty containers, or leave None in their place.
-        for inner, state in zip(
-            self._inners, itertools.chain(states, itertools.repeat(None)), strict=False
-        ):
+        padded = itertools.chain(states, itertools.repeat(None))
+        for inner, state in zip(self._inners, padded, strict=False):
             for key in [key for key in inner.state if not torch.is_tensor(key)]:
                 del inner.state[key]
             inner.state.update(state or {})
@@ -241,7 +247,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         tensors = {key: value for key, value in state.items() if value is not None}
         _state.check_shapes(name, tensors, _PER_ELEMENT if known else [_state.MASTER], shape)
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, tokens: Tokens = None
     ) -> tuple[bool, float | None, int | None]:
@@ -262,155 +268,139 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 closure()
         decision = self._step(tokens)
         if not decision.proceed:
-            self._skips.report(wait=True)
+            self._gradients.skips.report(wait=True)
             return False, None, None
         return True, float(decision.norm), round(float(decision.zeros))
 
     def _update(self, work: Work, decision: StepDecision) -> None:
         if not decision.proceed:
             return
-        local_params = [local for _, local in work]
-        # Through `.data`, these writes do not look like a layer's.
-        grads = [local.grad.data for local in local_params]
         if decision.factor != 1:
-            self._multiply_gradients(decision.factor)
-        masters = [self._master(local) for local in local_params]
-        kernel = local_params[0].engine.grad_kernel.kernel
-        narrow = [
-            (m, p.weight)
-            for m, p in zip(masters, local_params, strict=True)
-            if p.weight.dtype != m.dtype
-        ]
+            self._gradients.multiply(decision.factor)
+        proxies, narrow = [], []
+        for _, local in work:
+            master, weight = _state.master_of(local, self.state[local.param]), local.weight
+            master = (weight if master is None else master).detach()
+            # Through `.data`, the optimizer's writes do not look like a layer's.
+            proxies.append(self._proxy(local.param, master, local.grad.data))
+            if weight.dtype != master.dtype:
+                narrow.append((master, weight, _state.dense_weight(weight, master)))
+        kernel = work[0][1].engine.grad_kernel.kernel
         # A weight that is not its master's cast has been loaded or edited since the last step.
-        dense = [(master, _state.dense_weight(weight, master)) for master, weight in narrow]
-        kernel.run([(master, weight, Op.MERGE.value, 1) for master, weight in dense])
-        loans = [
-            self._loan(p.param, m, g) for p, m, g in zip(local_params, masters, grads, strict=True)
-        ]
+        kernel.run([(master, dense, Op.MERGE.value, 1) for master, _, dense in narrow])
         self._stepping = True
         try:
             with contextlib.ExitStack() as stack:
                 for inner in self._inners:
-                    stack.enter_context(_packages.overrides_carried(inner, loans))
-                stack.enter_context(self._lend(loans))
+                    stack.enter_context(_packages.overrides_carried(inner, proxies))
+                stack.enter_context(self._show_masters(proxies))
                 for inner in self._inners:
                     inner.step()
         finally:
             self._stepping = False
-        kernel.run([(master, weight, Op.CAST.value, 1) for master, weight in dense])
-        for (_, weight), (_, written) in zip(narrow, dense, strict=True):
-            if written is not weight:
-                weight.copy_(written)
+        kernel.run([(master, dense, Op.CAST.value, 1) for master, _, dense in narrow])
+        for _, weight, dense in narrow:
+            if dense is not weight:
+                weight.copy_(dense)
 
-    def _master(self, local: LocalParam) -> torch.Tensor:
-        master = _state.master_of(local, self.state[local.param])
-        return (local.weight if master is None else master).detach()
-
-    def _loan(
+    def _proxy(
         self, param: torch.Tensor, master: torch.Tensor, grad: torch.Tensor | None
     ) -> MasterProxy:
-        proxy = self._proxies.get(param)
+        proxy = self._proxy_tensors.get(param)
         if proxy is None or proxy.device != master.device or proxy.dtype != master.dtype:
-            proxy = self._proxies[param] = master.new_empty(0)
+            proxy = self._proxy_tensors[param] = master.new_empty(0)
         return MasterProxy(param, proxy, master, grad)
 
     @contextlib.contextmanager
-    def _lend(self, loans: list[MasterProxy]) -> Iterator[None]:
+    def _show_masters(self, proxies: list[MasterProxy]) -> Iterator[None]:
         """Shows the optimizers masters in place of the parameters, and the state, for one call.
 
         At all other times their groups have the model's parameters, so that zero_grad() and a
-        host's search for gradients work on either optimizer.
+        framework's search for gradients work on either optimizer.
         """
-        by_param = {loan.param: loan for loan in loans}
-        places = list(zip(self.param_groups, self._group_owners, strict=True))
+        by_param = {proxy.param: proxy for proxy in proxies}
+        groups = list(zip(self.param_groups, self._group_owners, strict=True))
         originals = [group["params"] for group in self.param_groups]
-        lent = [(by_param[p], inner) for g, inner in places for p in g["params"] if p in by_param]
-        for loan, inner in lent:
-            loan.begin()
-            state = self.state.get(loan.param, {})
-            inner.state[loan.proxy] = {k: v for k, v in state.items() if k != _state.MASTER}
+        shown = [(by_param[p], inner) for g, inner in groups for p in g["params"] if p in by_param]
+        for proxy, inner in shown:
+            proxy.begin()
+            state = self.state.get(proxy.param, {})
+            inner.state[proxy.tensor] = {k: v for k, v in state.items() if k != _state.MASTER}
         for group in self.param_groups:
-            group["params"] = [by_param[p].proxy if p in by_param else p for p in group["params"]]
-        self._lending = True
+            group["params"] = [by_param[p].tensor if p in by_param else p for p in group["params"]]
+        self._showing = True
         try:
             yield
         finally:
-            self._lending = False
-            _proxies.end(loans, self._inners)
-            for (group, _), params in zip(places, originals, strict=True):
+            self._showing = False
+            _proxies.end(proxies, self._inners)
+            for (group, _), params in zip(groups, originals, strict=True):
                 group["params"] = params
-            for loan, inner in lent:
-                returned = inner.state.pop(loan.proxy, {})
-                if returned or loan.param in self.state:
-                    state = self.state[loan.param]
+            for proxy, inner in shown:
+                returned = inner.state.pop(proxy.tensor, {})
+                if returned or proxy.param in self.state:
+                    state = self.state[proxy.param]
                     for key in state.keys() - returned.keys() - {_state.MASTER}:
                         del state[key]
                     state.update(returned)
 
     @contextlib.contextmanager
-    def _lend_to_method(self, name: str) -> Iterator[None]:
+    def _show_to_method(self, name: str) -> Iterator[None]:
         """With shard=True it is collective if the method writes to the weights."""
-        if self._lending:
+        if self._showing:
             yield
             return
         grad_enabled = torch.is_grad_enabled()
         # No step could update a master that was made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
-            local_params = self._sliced_pieces()
-            params = (p for p in self._params() if p.requires_grad or self.state.get(p))
-            loans = [self._loan_of(param, local_params.get(param)) for param in params]
+            local_params = self._prepare_shards()
+            params = (p for p in self._binding.params() if p.requires_grad or self.state.get(p))
+            proxies = [self._proxy_for_method(param, local_params.get(param)) for param in params]
             writes = _methods.Writes()
             try:
-                with self._lend(loans), torch.set_grad_enabled(grad_enabled), writes:
+                with self._show_masters(proxies), torch.set_grad_enabled(grad_enabled), writes:
                     yield
             finally:
-                for loan in loans:
-                    loan.pass_on_attributes()
-                written = [loan for loan in loans if loan.replaced or writes.touched(loan.master)]
+                for proxy in proxies:
+                    proxy.pass_on_attributes()
+                written = [p for p in proxies if p.replaced or writes.touched(p.master)]
                 self._publish(written, local_params, f"call the optimizer's {name}()")
 
     def _publish(
         self, written: list[MasterProxy], local_params: dict[torch.Tensor, LocalParam], call: str
     ) -> None:
         """Brings the masters' values to the weights of all ranks."""
-        for loan in written:
-            param = loan.param
+        for proxy in written:
+            param = proxy.param
             if param.dtype in _NARROW:
-                self.state[param][_state.MASTER] = loan.master
-                (local_params[param].weight if param in local_params else param).copy_(loan.master)
-        torch.autograd.graph.increment_version([loan.param for loan in written])
-        if changed := [local_params[loan.param] for loan in written if loan.param in local_params]:
-            for rendezvous, _ in self._meetings(local_params.values(), call):
+                self.state[param][_state.MASTER] = proxy.master
+                (local_params[param].weight if param in local_params else param).copy_(proxy.master)
+        torch.autograd.graph.increment_version([proxy.param for proxy in written])
+        if changed := [local_params[p.param] for p in written if p.param in local_params]:
+            for rendezvous, _ in self._meet(call, sharded=False):
                 rendezvous.first_problem(None)
-            with self._on_device():
+            with self._binding.on_device():
                 self._gather(changed)
 
-    def _sliced_pieces(self) -> dict[torch.Tensor, LocalParam]:
+    def _prepare_shards(self) -> dict[torch.Tensor, LocalParam]:
         """Brings each parameter's state and weight to where a step would find them."""
-        if not self._options.shard:
+        if not self._gradients.sharded:
             return {}
-        self._bind()
-        for engine in self._binding.engines:
-            if engine.weights is not None:
-                engine.weights.adopt()
-        local_params = {}
-        for group in self.param_groups:
-            for param in group["params"]:
-                if (local := self._binding.local_params.get(id(param))) is not None:
-                    local_params[param] = local
-                    if self._held.get(param) is not local.shard:
-                        self._hold(local, group)
-        return local_params
+        self._gradients.bind()
+        work = self._prepare(everything=True)
+        return {local.param: local for _, local in work}
 
-    def _loan_of(self, param: torch.Tensor, local: LocalParam | None) -> MasterProxy:
+    def _proxy_for_method(self, param: torch.Tensor, local: LocalParam | None) -> MasterProxy:
         """Needs no gradient buffer, which may be released, and no wrapper yet."""
         state = self.state.get(param, {})
         if local is None and state:
-            _state.check_shard("a parameter that is not wrapped", self._held.get(param), None)
+            _state.check_shard(
+                "a parameter that is not wrapped", self._binding.held.get(param), None
+            )
         master = weight = (param if local is None else local.weight).detach()
         if weight.dtype in _NARROW and _state.MASTER in state:
             master = state[_state.MASTER].copy_(_state.merged(state[_state.MASTER], weight))
         elif weight.dtype in _NARROW:
             master = master.float()
         grad = param.grad if param.grad is None or local is None else local.grad
-        return self._loan(param, master, None if grad is None else grad.data.to(master))
+        return self._proxy(param, master, None if grad is None else grad.data.to(master))

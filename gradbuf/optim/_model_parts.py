@@ -5,36 +5,30 @@ The ranks sum (1, c, c * c) for a checksum c. The sums show a variance unless ev
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 
 from gradbuf._engine.engine import Engine
 from gradbuf.kernels import step_kernels
 from gradbuf.optim import _fingerprint
+from gradbuf.optim._loss_scale import ScaleState
 
 # The squared sum of 2^14 ranks' checksums is then exact in float64.
 _CHECKSUMS = 2**12
 
 
-@dataclass(frozen=True)
-class ModelPart:
-    loss_scale: str
-    """Equal in all parts."""
-    settings: list[str]
-    """Equal within a stage, whose ranks replicate some weights."""
-    needs_scaling: bool
-    scales: bool
+def _moments(fingerprint: list[str]) -> list[int]:
+    checksum = _fingerprint.checksum(fingerprint) % _CHECKSUMS
+    return [1, checksum, checksum**2]
 
-    def message(self, engine: Engine) -> torch.Tensor:
-        def moments(fingerprint: list[str]) -> list[int]:
-            checksum = _fingerprint.checksum(fingerprint) % _CHECKSUMS
-            return [1, checksum, checksum**2]
 
-        stage, stages = engine.settings.position.pipeline
-        values = [self.needs_scaling, self.scales, *moments([self.loss_scale])]
-        values += [0, 0, 0] * stage + moments(self.settings) + [0, 0, 0] * (stages - 1 - stage)
-        return step_kernels.upload(values, torch.float64, engine.inventory.device)
+def message(
+    engine: Engine, scale: ScaleState, settings: list[str], needs_scaling: bool, has_scaled: bool
+) -> torch.Tensor:
+    """The loss scale must be equal in all parts, and `settings` among the ranks of a stage."""
+    stage, stages = engine.settings.position.pipeline
+    values = [needs_scaling, has_scaled, *_moments([repr(scale.setting)])]
+    values += [0, 0, 0] * stage + _moments(settings) + [0, 0, 0] * (stages - 1 - stage)
+    return step_kernels.upload(values, torch.float64, engine.inventory.device)
 
 
 def differ(summed: torch.Tensor) -> torch.Tensor:

@@ -23,8 +23,8 @@ def quantizes_in_blocks(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def overrides_carried(optimizer: Any, loans: Iterable[MasterProxy]) -> Iterator[None]:
-    """bitsandbytes finds a parameter's own settings by its id. Enter it before a loan begins."""
+def overrides_carried(optimizer: Any, proxies: Iterable[MasterProxy]) -> Iterator[None]:
+    """bitsandbytes finds a parameter's own settings by its id. Enter it before showing masters."""
     if not _is_from(optimizer, "bitsandbytes"):
         yield
         return
@@ -32,7 +32,7 @@ def overrides_carried(optimizer: Any, loans: Iterable[MasterProxy]) -> Iterator[
         # Through the instance it would see proxies.
         type(optimizer).check_overrides(optimizer)
     by_id = optimizer.mng.pid2config
-    carried = {id(loan.proxy): by_id[id(loan.param)] for loan in loans if id(loan.param) in by_id}
+    carried = {id(p.tensor): by_id[id(p.param)] for p in proxies if id(p.param) in by_id}
     by_id.update(carried)
     try:
         yield

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from gradbuf._torch import tree_leaves
 from gradbuf.optim._methods import storage_of
 
 
 @dataclass
 class MasterProxy:
     param: torch.Tensor
-    proxy: torch.Tensor
-    """Stands in the optimizer's group. It has no memory outside a loan."""
+    tensor: torch.Tensor
+    """Stands in the optimizer's group. It has no memory between calls."""
     master: torch.Tensor
     grad: torch.Tensor | None
     replaced: bool = False
@@ -23,13 +23,13 @@ class MasterProxy:
     final_grad: torch.Tensor | None = None
 
     def begin(self) -> None:
-        self.proxy.data = self.master
-        self.proxy.requires_grad_(self.param.requires_grad)
-        self.proxy.grad = self.grad
+        self.tensor.data = self.master
+        self.tensor.requires_grad_(self.param.requires_grad)
+        self.tensor.grad = self.grad
 
     def pass_on_attributes(self) -> None:
         """After end(), gives the parameter what was assigned to the proxy."""
-        self.param.requires_grad_(self.proxy.requires_grad)
+        self.param.requires_grad_(self.tensor.requires_grad)
         if self.final_grad is self.grad:
             return
         if self.final_grad is None:
@@ -40,21 +40,21 @@ class MasterProxy:
             self.param.grad = self.final_grad.to(self.param.grad_dtype)
 
 
-def end(loans: list[MasterProxy], optimizers: Iterable[torch.optim.Optimizer]) -> None:
+def end(proxies: list[MasterProxy], optimizers: Iterable[torch.optim.Optimizer]) -> None:
     """Leaves the optimizers' values in the masters. The groups must still have the proxies."""
-    for loan in loans:
-        loan.final_grad = loan.proxy.grad
-        loan.replaced = storage_of(loan.proxy) != storage_of(loan.master)
-    if replaced := [loan for loan in loans if loan.replaced]:
+    for proxy in proxies:
+        proxy.final_grad = proxy.tensor.grad
+        proxy.replaced = storage_of(proxy.tensor) != storage_of(proxy.master)
+    if replaced := [proxy for proxy in proxies if proxy.replaced]:
         # After a swap, an optimizer has kept the memory that is about to be overwritten.
-        homes = {storage_of(loan.master) for loan in replaced}
+        homes = {storage_of(proxy.master) for proxy in replaced}
         for optimizer in optimizers:
             listed = {id(param) for group in optimizer.param_groups for param in group["params"]}
             for kept in tree_leaves(vars(optimizer)):
                 if storage_of(kept) in homes and id(kept) not in listed:
                     kept.data = kept.data.clone()
-        for loan in replaced:
-            loan.master.copy_(loan.proxy.detach())
-    for loan in loans:
-        loan.proxy.grad = None
-        loan.proxy.data = loan.master.new_empty(0)
+        for proxy in replaced:
+            proxy.master.copy_(proxy.tensor.detach())
+    for proxy in proxies:
+        proxy.tensor.grad = None
+        proxy.tensor.data = proxy.master.new_empty(0)

@@ -1,18 +1,18 @@
-"""Which scaler has scaled which backward. Each wrapper keeps a record for each scaler."""
+"""Records which loss scale each backward began with, so that a step can refuse a wrong one."""
 
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 
-from gradbuf._engine.engine import Engine, live
-
-if TYPE_CHECKING:
-    from gradbuf.optim._scaler import Scaler
+from gradbuf import _torch
+from gradbuf._engine.engine import Engine
+from gradbuf._engine.registry import live
+from gradbuf.optim._loss_scale import ScaleState
 
 # More than any step has microbatches.
 _REMEMBERED = 4096
@@ -27,79 +27,86 @@ class Scalings:
     backwards: collections.deque[int] = field(
         default_factory=lambda: collections.deque(maxlen=_REMEMBERED)
     )
-    """The numbers of the wrapper's backwards that began at a product of this scaler."""
+    """The numbers of the wrapper's backwards that began at a loss with this scale."""
     pending: bool = False
     """Whether the user has scaled a loss whose backward is still to come."""
 
 
-@torch._disable_dynamo
-def record(
-    scaler: Scaler, engines: Sequence[Engine], products: Iterable[object], by_user: bool
-) -> None:
-    records = {engine: engine.scalings.setdefault(scaler, Scalings()) for engine in engines}
-    if not scaler.is_enabled() and all(len(engine.scalings) == 1 for engine in engines):
+_ByScale = weakref.WeakKeyDictionary[ScaleState, Scalings]
+_by_engine: weakref.WeakKeyDictionary[Engine, _ByScale] = weakref.WeakKeyDictionary()
+
+
+def _records(engine: Engine) -> _ByScale:
+    if (records := _by_engine.get(engine)) is None:
+        records = _by_engine[engine] = weakref.WeakKeyDictionary()
+    return records
+
+
+def record(scale: ScaleState, engines: Sequence[Engine], outputs: object, by_user: bool) -> None:
+    records = {engine: _records(engine).setdefault(scale, Scalings()) for engine in engines}
+    if not scale.enabled and all(len(_records(engine)) == 1 for engine in engines):
         return
 
     def began(_: torch.Tensor) -> None:
         for engine, scalings in records.items():
             scalings.backwards.append(engine.reducer.backwards + (not engine.reducer.in_pass))
             scalings.pending = False
-        if scaler.is_enabled():
-            _record_if_reached(scaler, [e for e in live() if e not in records])
+        if scale.enabled:
+            _record_if_reached(scale, [e for e in live() if e not in records])
 
-    for product in products:
-        if isinstance(product, torch.Tensor) and product.grad_fn is not None:
-            product.register_hook(began)
+    for output in _torch.tree_leaves(outputs):
+        if isinstance(output, torch.Tensor) and output.grad_fn is not None:
+            output.register_hook(began)
             for scalings in records.values():
                 scalings.pending |= by_user
 
 
-def _record_if_reached(scaler: Scaler, others: Sequence[Engine]) -> None:
+def _record_if_reached(scale: ScaleState, others: Sequence[Engine]) -> None:
     """Call inside a backward, which may also reach the wrappers of other optimizers."""
     before = {engine: engine.reducer.backwards for engine in others}
 
     def ended() -> None:
         for engine, count in before.items():
             if engine.reducer.backwards != count:
-                engine.scalings.setdefault(scaler, Scalings()).backwards.append(count + 1)
+                _records(engine).setdefault(scale, Scalings()).backwards.append(count + 1)
 
     if before:
-        torch.autograd.Variable._execution_engine.queue_callback(ended)
+        _torch.queue_after_backward(ended)
 
 
-def take_pending(scaler: Scaler, engines: Sequence[Engine]) -> bool:
-    pending = [s for e in engines if (s := e.scalings.get(scaler)) is not None and s.pending]
+def take_pending(scale: ScaleState, engines: Sequence[Engine]) -> bool:
+    pending = [s for e in engines if (s := _records(e).get(scale)) is not None and s.pending]
     for scalings in pending:
         scalings.pending = False
     return bool(pending)
 
 
-def ever_scaled(scaler: Scaler, engine: Engine) -> bool:
-    return any(map(scaler._always_equals, engine.scalings))
+def ever_scaled(scale: ScaleState, engine: Engine) -> bool:
+    return any(map(scale.always_equals, _records(engine)))
 
 
-def check(scaler: Scaler, engine: Engine, params: Iterable[torch.Tensor], since: int) -> None:
+def check(scale: ScaleState, engine: Engine, params: Iterable[torch.Tensor], since: int) -> None:
     """Raises if the backwards after number `since` were seen to have another scale."""
     slots = (engine.slots[id(p)] for p in params if id(p) in engine.slots and p.grad is not None)
-    if _scaled_by_another(scaler, engine, slots, since):
+    if _scaled_by_another(scale, engine, slots, since):
         raise RuntimeError(
             "gradbuf: the loss was scaled by another optimizer, with another loss_scale. "
             "Use one optimizer for one loss, with several groups or, in "
             "MixedPrecisionOptimizer, a list of optimizers."
         )
-    # Which stage of a pipeline has the loss depends on the schedule; see _parts.py.
+    # Which stage of a pipeline has the loss depends on the schedule; see _model_parts.py.
     has_loss = engine.settings.position.pipeline[1] == 1
-    if scaler.is_enabled() and has_loss and not ever_scaled(scaler, engine):
+    if scale.enabled and has_loss and not ever_scaled(scale, engine):
         raise RuntimeError(f"gradbuf: {NEVER_SCALED}")
 
 
-def _scaled_by_another(scaler: Scaler, engine: Engine, slots: Iterable[int], since: int) -> bool:
+def _scaled_by_another(scale: ScaleState, engine: Engine, slots: Iterable[int], since: int) -> bool:
     """Whether the last backward to reach these slots came after `since`, and had another scale.
 
-    One that began at no product tells nothing: gradient caching starts from scaled gradients.
+    One that began at no scaled loss tells nothing: gradient caching starts from scaled gradients.
     """
-    if all(map(scaler._always_equals, engine.scalings)):
+    if all(map(scale.always_equals, _records(engine))):
         return False
     last = max(map(engine.reducer.last_backward_of, slots), default=0)
-    scalers = [other for other, scalings in engine.scalings.items() if last in scalings.backwards]
-    return last > since and bool(scalers) and not any(map(scaler._always_equals, scalers))
+    scales = [other for other, scalings in _records(engine).items() if last in scalings.backwards]
+    return last > since and bool(scales) and not any(map(scale.always_equals, scales))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import warnings
 
 import torch
 
 from gradbuf import _devices
+from gradbuf._errors import warn
 from gradbuf.kernels.step_kernels import upload
 from gradbuf.optim._decision import Refusal, StepDecision
 
@@ -15,9 +15,9 @@ from gradbuf.optim._decision import Refusal, StepDecision
 class Skips:
     """The first skip in a row warns, and each tenfold run warns again."""
 
-    def __init__(self, total: int) -> None:
-        self._first_warning = self._next_warning = 1
-        # In all, in a row, and the last step's Refusal.
+    def __init__(self, total: int, dynamic_scale: bool) -> None:
+        self._first_warning = self._next_warning = 10 if dynamic_scale else 1
+        # The skips in all, the skips in a row, and the last step's Refusal.
         self._counts = torch.tensor([total, 0, 0], dtype=torch.int64, device="cpu")
         self._unread: collections.deque[tuple[torch.Tensor, torch.Event | None]]
         self._unread = collections.deque()
@@ -54,9 +54,7 @@ class Skips:
             elif run >= self._next_warning:
                 self._next_warning *= 10
                 steps = "a step" if run == 1 else f"{run} steps in a row"
-                warnings.warn(
-                    f"gradbuf: the optimizer has skipped {steps}, because the gradients had an "
-                    "infinity or a NaN.",
-                    RuntimeWarning,
-                    stacklevel=2,
+                warn(
+                    f"the optimizer has skipped {steps}, because the gradients had an "
+                    "infinity or a NaN."
                 )

@@ -1,22 +1,23 @@
-"""An optimizer's state for one parameter: whole or sliced, in memory and in a state_dict()."""
+"""An optimizer's state for one parameter: whole or sharded, in memory and in a state_dict()."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf import _C
-from gradbuf._buffers.inventory import is_dense
+from gradbuf._buffers.aliasing import is_dense
 from gradbuf._buffers.shard import Shard
 from gradbuf._engine.engine import Engine
+from gradbuf._torch import map_plain_tensors, tree_leaves, tree_map_only
 from gradbuf.kernels.grad_kernel import DTYPES
-from gradbuf.optim import _tensors
-from gradbuf.optim._binding import LocalParam
 
 MASTER = "master_weight"
 # The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
@@ -24,9 +25,48 @@ EXTRAS = "gradbuf"
 VERSION = 1
 # Counters of torch's optimizers, which have the shape of a parameter that has no dimensions.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-
-
 _SHARD_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
+
+
+@dataclass(frozen=True)
+class LocalParam:
+    """A parameter, or this rank's shard of it. It holds no memory of the buffer's."""
+
+    param: torch.Tensor
+    engine: Engine
+    slot: int
+    bucket: int
+    shard: Shard | None
+    norm_weight: float
+    """One over the number of ranks that count these elements."""
+
+    @property
+    def name(self) -> str:
+        return self.engine.inventory.entries[self.slot].name
+
+    @property
+    def grad(self) -> torch.Tensor:
+        return self.engine.buffer.owned[self.slot]
+
+    @property
+    def weight(self) -> torch.Tensor:
+        weights = self.engine.weights
+        return self.param if weights is None else weights.owned[self.slot]
+
+
+def is_opaque(value: object) -> bool:
+    """A subclass, such as quantized state, cannot be cut, gathered or laid out anew."""
+    return isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)
+
+
+def moved(tensor: torch.Tensor, device: torch.device | str, *, copy: bool) -> torch.Tensor:
+    # A subclass's own to() may share the tensors inside, whatever `copy` says.
+    return map_plain_tensors(lambda plain: plain.detach().to(device, copy=copy), tensor)
+
+
+def checksum(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
+    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+    return tuple(tensor.shape), zlib.crc32(raw.numpy().data)
 
 
 def _is_counter(key: object, value: object) -> bool:
@@ -36,9 +76,9 @@ def _is_counter(key: object, value: object) -> bool:
 def with_shard_keys(
     state: dict[Any, Any], param: torch.Tensor, held: Shard | None
 ) -> dict[Any, Any]:
-    """Puts a slice's range and memory order into its key, as in "exp_avg@64:128@0,1".
+    """Puts a shard's range and memory order into its key, as in "exp_avg@64:128@0,1".
 
-    Nothing can then take it for the whole, or for another rank's slice.
+    Nothing can then take it for the whole, or for another rank's shard.
     """
     if held is None:
         return dict(state)
@@ -49,7 +89,7 @@ def with_shard_keys(
 def with_plain_keys(
     state: dict[Any, Any], param: torch.Tensor
 ) -> tuple[dict[Any, Any], Shard | None]:
-    """Of entries that differ only in their slice, it keeps one: see check_unmixed()."""
+    """Of entries that differ only in their shard, it keeps one: see check_unmixed()."""
     plain, held = {}, None
     for key, value in state.items():
         key, shard = _split_key(key, param)
@@ -66,7 +106,7 @@ def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
 
 
 def without_whole_twins(state: dict[Any, Any], param: torch.Tensor) -> dict[Any, Any]:
-    """Drops each whole entry that is also there as a slice."""
+    """Drops each whole entry that is also there as a shard."""
     sharded = {plain for plain, shard in (_split_key(key, param) for key in state) if shard}
     return {key: value for key, value in state.items() if key not in sharded}
 
@@ -88,20 +128,18 @@ def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None
 
 
 def outline(state: dict[Any, Any], param: torch.Tensor, held: Shard | None) -> list[str]:
-    """The ranks' slices of a parameter's state can be joined only if they have the same outline."""
+    """The shards of a parameter's state can be gathered only if their outlines are equal."""
     if held is None:
         return ["whole state" if state else "no state"]
 
     def describe(key: object, value: object) -> str:
         tensors = [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf) and leaf.dim()]
         for tensor in tensors:
-            if _tensors.is_opaque(tensor):
+            if is_opaque(tensor):
                 return f"{key} as a {type(tensor).__name__} of elements {held.start} to {held.stop}"
         if is_per_element(key, value, param, held):
             return f"{key} as a {tensors[0].dtype} for each element"
-        sums = (
-            f" of shape {shape} and CRC {crc}" for shape, crc in map(_tensors.checksum, tensors)
-        )
+        sums = (f" of shape {shape} and CRC {crc}" for shape, crc in map(checksum, tensors))
         return f"{key}{','.join(sums)}"
 
     return [describe(key, value) for key, value in state.items()]
@@ -158,7 +196,7 @@ def check_shard(name: str, held: Shard | None, wanted: Shard | None) -> None:
 
 def check_cuttable(name: str, state: dict[Any, Any]) -> None:
     for key, value in state.items():
-        if _tensors.is_opaque(value):
+        if is_opaque(value):
             raise ValueError(
                 f"gradbuf: the {key} of {name} is a {type(value).__name__}, which cannot be cut "
                 "into slices or joined from them. Use this optimizer without shard=True."
@@ -180,26 +218,26 @@ def converted(
     `to_fp32` is for state that was not made for a master, and so has the weight's dtype.
     """
 
-    def moved(tensor: torch.Tensor, copy: bool = copy) -> torch.Tensor:
+    def convert(tensor: torch.Tensor, copy: bool = copy) -> torch.Tensor:
         dtype = torch.float32 if to_fp32 and tensor.is_floating_point() else tensor.dtype
-        if _tensors.is_opaque(tensor):
-            return _tensors.moved(tensor, param.device, copy=copy).to(dtype)
+        if is_opaque(tensor):
+            return moved(tensor, param.device, copy=copy).to(dtype)
         return tensor.detach().to(param.device, dtype, copy=copy)
 
     result = {}
     for key, value in state.items():
-        whole = is_per_element(key, value, param, None) and not _tensors.is_opaque(value)
+        whole = is_per_element(key, value, param, None) and not is_opaque(value)
         if whole and wanted is not None and held is None:
-            result[key] = moved(wanted.cut(value), copy=True)
+            result[key] = convert(wanted.cut(value), copy=True)
         elif whole and wanted is None:
-            result[key] = moved(value)
+            result[key] = convert(value)
             if result[key].stride() != param.stride():
                 # torch's fused optimizers pair elements by their place in memory.
                 result[key] = torch.empty_like(param, dtype=result[key].dtype).copy_(value)
         elif _is_counter(key, value) and not counters_on_device:
             result[key] = value.to("cpu", copy=copy)
         else:
-            result[key] = tree_map_only(torch.Tensor, moved, value)
+            result[key] = tree_map_only(torch.Tensor, convert, value)
     return result
 
 
@@ -220,18 +258,12 @@ def laid_out(value: torch.Tensor, local: LocalParam, key: str) -> torch.Tensor:
     return _C.prefer_huge_pages(grad.new_empty_strided(grad.shape, grad.stride())).copy_(value)
 
 
-def summed(tensor: torch.Tensor, engine: Engine) -> torch.Tensor:
-    """Collective, and in place."""
-    engine.comm.sequencer.wait(engine.comm.sequencer.sum(tensor))
-    return tensor
-
-
 def gathered(shard: torch.Tensor, held: Shard, engine: Engine) -> torch.Tensor:
-    """Collective. Returns the whole of a sliced tensor."""
+    """Collective. Returns the whole of a sharded tensor."""
     flat = shard.new_zeros(math.prod(held.shape), device=engine.inventory.device)
     flat[held.start : held.stop] = shard
     # Adding zeros to the bits changes none of them.
-    summed(flat.view(torch.uint8), engine)
+    engine.comm.sum(flat.view(torch.uint8))
     return held.reshape(flat)
 
 
@@ -244,3 +276,29 @@ def check_shapes(
             raise ValueError(
                 f"gradbuf: the saved {key} of {name} has shape {found!r}, and must have {shape}."
             )
+
+
+def reshard(
+    engine: Engine, params: Sequence[torch.Tensor], states: Any, held: dict[torch.Tensor, Shard]
+) -> None:
+    """Collective. Moves state between ranks, when wrapping again has cut the parameters elsewhere.
+
+    `held` says what each state covers. A frozen parameter's becomes whole. State that these ranks
+    do not hold exactly once stays as it is, and the step refuses it.
+    """
+    device = engine.inventory.device
+    targets = [engine.buffer.shards.get(engine.slots[id(param)]) for param in params]
+    moves = [held[param] != target for param, target in zip(params, targets, strict=True)]
+    anywhere = engine.comm.sum(torch.tensor(moves, dtype=torch.int32).to(device)).tolist()
+    for param, target in itertools.compress(zip(params, targets, strict=True), anywhere):
+        shard, state = held[param], states.get(param, {})
+        ones = torch.ones(shard.numel, dtype=torch.uint8, device=device)
+        if not (gathered(ones, shard, engine) == 1).all():
+            continue
+        for key in sorted(state, key=str):
+            if is_per_element(key, state[key], param, shard):
+                whole = gathered(state[key], shard, engine)
+                state[key] = whole if target is None else target.cut(whole).clone()
+        del held[param]
+        if target is not None:
+            held[param] = target

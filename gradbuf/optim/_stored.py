@@ -1,6 +1,6 @@
-"""state_dict() and load_state_dict() for state that is fp32 whatever the weights are, and sliced.
+"""state_dict() and load_state_dict() for state that is fp32 whatever the weights are, and sharded.
 
-The format is torch's. A 16-bit parameter's state has its master, a slice's key names the slice, and
+The format is torch's. A 16-bit parameter's state has its master, a shard's key names the shard, and
 the first group has one more entry, since tools that convert state keep only state and groups:
 
     "gradbuf": {"version", "scaler", "skipped_steps", "shared_state"}
@@ -11,51 +11,39 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-import warnings
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from gradbuf._buffers.shard import Shard
-from gradbuf._comm.context import meet
-from gradbuf._comm.rendezvous import Rendezvous
-from gradbuf.optim import _fingerprint, _state, _tensors, _torch_options
-from gradbuf.optim._binding import Binding, LocalParam
-from gradbuf.optim._scaler import Scaler
-
-if TYPE_CHECKING:
-    from gradbuf.optim._base import Options
-    from gradbuf.optim._skips import Skips
+from gradbuf._comm.rendezvous import Rendezvous, meet
+from gradbuf._errors import warn
+from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
+from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim._binding import Binding
+from gradbuf.optim._gradients import StepGradients
+from gradbuf.optim._skips import Skips
+from gradbuf.optim._state import LocalParam
 
 _Group = dict[str, Any]
 
 
 def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return _tensors.moved(tensor, "cpu", copy=True)
+    return _state.moved(tensor, "cpu", copy=True)
 
 
 def _on(leaf: Any, device: torch.device | str | None) -> Any:
     if device is None or not torch.is_tensor(leaf) or leaf.device == torch.device(device):
         return leaf
-    return _tensors.moved(leaf, device, copy=False)
+    return _state.moved(leaf, device, copy=False)
 
 
 class StoredOptimizer(torch.optim.Optimizer):
-    scaler: Scaler
+    """A subclass may override the methods up to _counters_on_device()."""
+
     _binding: Binding
-    _options: Options
-    _skips: Skips
-    # What the state of a parameter covers, unless that is all of it.
-    _held: dict[torch.Tensor, Shard]
-
-    def _restart_skips(self, total: int) -> None:
-        raise NotImplementedError
-
-    def _defaults_of(self, group: int) -> Iterable[str]:
-        """The names of that group's settings."""
-        return self.defaults
+    _gradients: StepGradients
 
     def _check_group(self, group: _Group, saved: _Group) -> None:
         """Raises if the saved group is of a kind that this optimizer cannot continue."""
@@ -77,21 +65,12 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _counters_on_device(self, group: _Group) -> bool:
         return bool(group.get("fused") or group.get("capturable"))
 
-    def _params(self) -> Iterator[torch.Tensor]:
-        return (param for group in self.param_groups for param in group["params"])
-
-    def _bind(self) -> None:
-        self._binding.find(self._params())
-        self._binding.bind()
-
-    def _slice_of(self, param: torch.Tensor) -> Shard | None:
-        local = self._binding.local_params.get(id(param))
-        return None if local is None else local.shard
+    def _held_of(self, param: torch.Tensor) -> Shard | None:
+        return self._binding.held.get(param) if self.state.get(param) else None
 
     def _hold(self, local: LocalParam, group: _Group) -> None:
-        """Cuts whole state down to the piece: it was loaded before the parameter had a slice."""
-        param = local.param
-        held = self._held.get(param) if self.state.get(param) else None
+        """Cuts whole state down to this rank's shard. It was loaded before there was one."""
+        param, held = local.param, self._held_of(local.param)
         _state.check_shard(f"'{local.name}'", held, local.shard)
         if param in self.state:
             state, on_device = self.state[param], self._counters_on_device(group)
@@ -100,55 +79,48 @@ class StoredOptimizer(torch.optim.Optimizer):
             self.state[param] = _state.converted(
                 state, param, held, local.shard, on_device, copy=False, to_fp32=False
             )
-        self._held.pop(param, None)
+        self._binding.held.pop(param, None)
         if local.shard is not None:
-            self._held[param] = local.shard
+            self._binding.held[param] = local.shard
 
     def state_dict(self) -> dict[str, Any]:
         """With shard=True this is one rank's part. As in torch, the tensors are the live ones."""
         with self.register_state_dict_post_hook(StoredOptimizer._add_extras, prepend=True):  # type: ignore[arg-type]
             saved = super().state_dict()
-        if self._options.shard and _torch_options.asked_for("full_state_dict"):
-            self._bind()
+        if self._gradients.sharded and state_dict_option("full_state_dict"):
+            self._gradients.bind()
             return self._made_whole(saved, masters=True)
         return saved
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
-        for index, param in enumerate(self._params()):
+        for index, param in enumerate(self._binding.params()):
             if state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
-                saved["state"][index] = _state.with_shard_keys(
-                    state | step, param, self._held.get(param)
-                )
+                held = self._binding.held.get(param)
+                saved["state"][index] = _state.with_shard_keys(state | step, param, held)
         saved["param_groups"][0][_state.EXTRAS] = {
             "version": _state.VERSION,
-            "scaler": self.scaler._saved(),
-            "skipped_steps": self._skips.total,
+            "scaler": self._gradients.scale.saved(),
+            "skipped_steps": self._gradients.skips.total,
             "shared_state": self._shared_state(),
         }
 
-    def _meetings(
-        self, local_params: Iterable[LocalParam], call: str
-    ) -> Iterator[tuple[Rendezvous, list[LocalParam]]]:
-        """One for each wrapper that has other ranks, with its pieces."""
+    def _meet(self, call: str, sharded: bool) -> Iterator[tuple[Rendezvous, list[LocalParam]]]:
+        """Collective. One for each engine, with its parameters or only the `sharded` ones."""
         by_engine = collections.defaultdict(list)
-        for local in local_params:
-            by_engine[local.engine].append(local)
+        for local in self._binding.local_params.values():
+            if local.shard is not None or not sharded:
+                by_engine[local.engine].append(local)
         for engine, own in by_engine.items():
-            if engine.comm.world > 1 and (group := engine.comm.parent()) is not None:
-                yield meet(group, call), own
+            yield meet(engine.comm.parent() if engine.comm.world > 1 else None, call), own
 
     def _agree_to_gather(self) -> None:
         """Collective. All ranks raise unless each is here, and would gather the same tensors."""
-        sharded = [
-            local for local in self._binding.local_params.values() if local.shard is not None
-        ]
-        for rendezvous, local_params in self._meetings(sharded, "save the optimizer's state"):
+        for rendezvous, local_params in self._meet("save the optimizer's state", sharded=True):
             fingerprint = []
             for local in local_params:
-                state = self.state.get(local.param, {})
-                held = self._held.get(local.param) if state else None
+                state, held = self.state.get(local.param, {}), self._held_of(local.param)
                 entries = _state.outline(state, local.param, held)
                 fingerprint += [f"{entry} in '{local.name}'" for entry in entries]
             try:
@@ -165,36 +137,31 @@ class StoredOptimizer(torch.optim.Optimizer):
                     f"{difference}. Use save_checkpoint(), or this optimizer without shard=True."
                 )
             with rendezvous.raising_together():
-                self._check_joinable(local_params)
-        self._check_joinable(sharded)
-
-    def _check_joinable(self, local_params: list[LocalParam]) -> None:
-        for local in local_params:
-            if (state := self.state.get(local.param)) and (held := self._held.get(local.param)):
-                _state.check_shard(f"'{local.name}'", held, local.shard)
-                _state.check_cuttable(f"'{local.name}'", state)
+                for local in local_params:
+                    if held := self._held_of(local.param):
+                        _state.check_shard(f"'{local.name}'", held, local.shard)
+                        _state.check_cuttable(f"'{local.name}'", self.state[local.param])
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
         """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
 
         Without `masters` it holds nothing that an optimizer of torch's would carry along unused.
         """
-        self._bind()
+        self._gradients.bind()
         return self._made_whole(self.state_dict(), masters)
 
     def _made_whole(self, saved: dict[str, Any], masters: bool) -> dict[str, Any]:
         self._agree_to_gather()
-        for index, param in enumerate(self._params()):
+        for index, param in enumerate(self._binding.params()):
             state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
             whole = {}
             for key, value in state.items():
                 if key == _state.MASTER and not masters:
                     continue
                 if held is not None and _state.is_per_element(key, value, param, held):
-                    _state.check_shard(f"parameter {index}", held, self._slice_of(param))
-                    value = _state.gathered(
-                        value, held, self._binding.local_params[id(param)].engine
-                    )
+                    _state.check_shard(f"parameter {index}", held, self._binding.shard_of(param))
+                    engine = self._binding.local_params[id(param)].engine
+                    value = _state.gathered(value, held, engine)
                 if key == _state.MASTER:
                     value = _state.merged(value, param)
                 whole[key] = tree_map_only(torch.Tensor, _copy_on_cpu, value)
@@ -212,8 +179,8 @@ class StoredOptimizer(torch.optim.Optimizer):
         devices = [leaf.device if torch.is_tensor(leaf) else None for leaf in leaves]
         leaves = [_on(leaf, "cpu") for leaf in leaves]
         groups = [(group, dict(group)) for group in self.param_groups]
-        held, skips, scale = dict(self._held), self._skips, self.scaler._saved()
-        shared = self._shared_state()
+        held, skips = dict(self._binding.held), self._gradients.skips
+        scale, shared = self._gradients.scale.saved(), self._shared_state()
         try:
             yield
         except BaseException:
@@ -223,17 +190,17 @@ class StoredOptimizer(torch.optim.Optimizer):
             for group, settings in groups:
                 group.clear()
                 group.update(settings)
-            self._held, self._skips = held, skips
-            self.scaler._restore(scale)
+            self._binding.held, self._gradients.skips = held, skips
+            self._gradients.scale.restore(scale)
             self._restore_shared_state(shared)
             raise
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's state_dict() or a whole one, torch's too. An error changes nothing."""
-        # Binding may move slices between the ranks, which must not be undone.
-        self._bind()
-        if self._options.shard and _torch_options.asked_for("flatten_optimizer_state_dict"):
-            if not _torch_options.asked_for("full_state_dict"):
+        # Binding may move shards between the ranks, which must not be undone.
+        self._gradients.bind()
+        if self._gradients.sharded and state_dict_option("flatten_optimizer_state_dict"):
+            if not state_dict_option("full_state_dict"):
                 raise ValueError(
                     "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded "
                     "optimizer. Leave it out, or ask for full_state_dict too."
@@ -242,8 +209,8 @@ class StoredOptimizer(torch.optim.Optimizer):
             saved = state_dict.copy()
             for hook in self._optimizer_load_state_dict_pre_hooks.values():
                 saved = hook(self, saved) or saved
-            self._bind()
-            if _torch_options.asked_for("broadcast_from_rank0"):
+            self._gradients.bind()
+            if state_dict_option("broadcast_from_rank0"):
                 self._check_broadcast(saved)
             self._take(saved)
             for post_hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -252,15 +219,10 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _check_broadcast(self, saved: dict[str, Any]) -> None:
         """Collective. torch leaves on rank 0 the entries that the optimizer did not have yet."""
         indices = (index for group in saved["param_groups"] for index in group["params"])
-        states = (saved["state"].get(index, {}) for index in indices)
-        keys = dict(zip(map(id, self._params()), states, strict=False))
-        for rendezvous, local_params in self._meetings(
-            self._binding.local_params.values(), "load the optimizer"
-        ):
-            fingerprint = [
-                f"{sorted(map(str, keys.get(id(p.param), ())))} for '{p.name}'"
-                for p in local_params
-            ]
+        found = (sorted(map(str, saved["state"].get(index, {}))) for index in indices)
+        keys = dict(zip(map(id, self._binding.params()), found, strict=False))
+        for rendezvous, own in self._meet("load the optimizer", sharded=False):
+            fingerprint = [f"{keys.get(id(p.param), [])} for '{p.name}'" for p in own]
             if difference := rendezvous.first_difference(fingerprint):
                 raise RuntimeError(
                     f"gradbuf: broadcast_from_rank0 left part of the state out: {difference}. "
@@ -271,13 +233,13 @@ class StoredOptimizer(torch.optim.Optimizer):
         found = self._match(saved)
         groups = copy.deepcopy(saved["param_groups"])
         extras = groups[0].pop(_state.EXTRAS, {})
-        self.scaler._restore(extras.get("scaler"))
+        self._gradients.scale.restore(extras.get("scaler"))
 
         # The old state goes first, so that the device never holds both.
         self.state = collections.defaultdict(dict)
-        self._held = {}
+        self._binding.held = {}
         for param, group, state, held in found:
-            wanted = self._slice_of(param) or held
+            wanted = self._binding.shard_of(param) or held
             on_device = self._counters_on_device(group)
             # An optimizer of torch's carries the extras along, but rounds the master with the rest.
             for_master = bool(extras) and state.get(_state.MASTER, param).dtype is torch.float32
@@ -285,24 +247,21 @@ class StoredOptimizer(torch.optim.Optimizer):
                 state, param, held, wanted, on_device, copy=True, to_fp32=not for_master
             )
             if wanted is not None:
-                self._held[param] = wanted
+                self._binding.held[param] = wanted
         for number, values in enumerate(groups):
             self._take_settings(number, values)
         numbers = {index for group in groups for index in group["params"]}
-        others = {
-            k: v for k, v in saved["state"].items() if not isinstance(k, int) and k not in numbers
-        }
+        unnumbered = (key for key in saved["state"] if not isinstance(key, int))
+        others = {key: saved["state"][key] for key in unnumbered if key not in numbers}
         self._restore_shared_state(extras.get("shared_state") or [copy.deepcopy(others)])
-        self._restart_skips(extras.get("skipped_steps", 0))
+        self._gradients.skips = Skips(extras.get("skipped_steps", 0), self._gradients.scale.dynamic)
 
     def _take_settings(self, number: int, saved: _Group) -> None:
         group = self.param_groups[number]
-        for name in (ignored := _fingerprint.options_in(saved, self._defaults_of(number))):
-            warnings.warn(
-                f"gradbuf: the saved state has {name} in a parameter group, where it had no "
-                "effect, so it is left out. Pass it to the optimizer as a keyword.",
-                RuntimeWarning,
-                stacklevel=2,
+        for name in (ignored := _fingerprint.options_in(saved, self._binding.defaults_of(number))):
+            warn(
+                f"the saved state has {name} in a parameter group, where it had no "
+                "effect, so it is left out. Pass it to the optimizer as a keyword."
             )
         for key, value in saved.items():
             if key not in ("params", *_fingerprint.IMPLEMENTATION, *ignored):
@@ -320,16 +279,14 @@ class StoredOptimizer(torch.optim.Optimizer):
                 f"gradbuf: the optimizer state has format version {extras['version']}, and this "
                 f"gradbuf reads up to {_state.VERSION}. Upgrade gradbuf."
             )
-        sizes = [
-            [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
+        saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+        if saved_sizes != (sizes := [len(group["params"]) for group in self.param_groups]):
             raise ValueError(
-                f"gradbuf: the saved parameter groups have sizes {sizes[0]}, and the optimizer's "
-                f"have {sizes[1]}."
+                f"gradbuf: the saved parameter groups have sizes {saved_sizes}, and the "
+                f"optimizer's have {sizes}."
             )
         found = []
-        merged_by_torch = _torch_options.asked_for("full_state_dict")
+        merged_by_torch = state_dict_option("full_state_dict")
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             self._check_group(group, saved_group)
             for param, index in zip(group["params"], saved_group["params"], strict=True):
@@ -337,11 +294,11 @@ class StoredOptimizer(torch.optim.Optimizer):
                     local = self._binding.local_params.get(id(param))
                     name = f"parameter {index}" if local is None else f"'{local.name}'"
                     if merged_by_torch:
-                        # Its whole entries are ours from before the load.
+                        # torch has merged in whole entries of ours, from before the load.
                         state = _state.without_whole_twins(state, param)
                     _state.check_unmixed(name, state, param)
                     state, held = _state.with_plain_keys(self._unpacked(group, state), param)
-                    # A parameter that has no slice yet is checked by _hold() when it gets one.
+                    # A parameter that has no shard yet is checked by _hold() when it gets one.
                     if local is not None:
                         _state.check_shard(name, held, local.shard)
                         if held != local.shard:
@@ -350,3 +307,16 @@ class StoredOptimizer(torch.optim.Optimizer):
                     self._check_state(name, state, shape)
                     found.append((param, group, state, held))
         return found
+
+
+def whole_state_after_close(optimizer: StoredOptimizer) -> dict[str, Any]:
+    """full_state_dict() without binding anew, which would forget a closed wrapper's shards."""
+    return optimizer._made_whole(optimizer.state_dict(), masters=True)  # noqa: SLF001
+
+
+def check_loadable(optimizer: StoredOptimizer, saved: dict[str, Any]) -> None:
+    optimizer._match(saved)  # noqa: SLF001
+
+
+def undone_on_error(optimizer: StoredOptimizer) -> contextlib.AbstractContextManager[None]:
+    return optimizer._undone_on_error()  # noqa: SLF001

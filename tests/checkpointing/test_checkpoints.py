@@ -311,7 +311,7 @@ def test_format_1_still_opens(rank):
     optimizer.param_groups[0]["lr"] = 0
     assert load_checkpoint(RELEASED / "format-1", model, optimizer) == {"epoch": 7}
     assert optimizer.param_groups[0]["lr"] == 1 + 2**-12
-    assert optimizer.scaler._saved() == {"scale": 2**16, "clean_steps": 2, "credits": 2}
+    assert optimizer._gradients.scale.saved() == {"scale": 2**16, "clean_steps": 2, "credits": 2}
     state = optimizer.full_state_dict()["state"]
     for index, param in enumerate(model.parameters()):
         slope = slopes(param).cpu()

@@ -68,7 +68,7 @@ def test_aborting_the_group_from_another_thread_ends_a_stalled_sync(rank):
     dist.barrier()
     if rank.index == 1:
         c10d._abort_process_group(group)
-    assert model._engine.comm.buckets is None
+    assert model._engine_group.dense.comm.buckets is None
 
 
 @on_ranks(2)
@@ -108,7 +108,7 @@ def test_torch_neither_lists_nor_splits_nor_wraps_our_communicator(rank):
         dist.group.WORLD.bound_device_id = bound
         dist.set_debug_level(dist.DebugLevel.OFF)
     assert seen == ([] if dist.get_backend() == "gloo" else [(None, dist.DebugLevel.OFF)])
-    assert model._engine.comm.buckets is not group and c10d._world.pg_names == names
+    assert model._engine_group.dense.comm.buckets is not group and c10d._world.pg_names == names
 
 
 class Options:
@@ -130,7 +130,7 @@ def test_a_device_library_gets_the_parents_options(rank):
     options._timeout, options.is_high_priority_stream = timedelta(seconds=7), True
     options.config.max_ctas, options.config.net_name, options.config.collnet_enable = 4, "IB", 1
     with (
-        mock.patch.object(communicators, "_options", lambda *_: options),
+        mock.patch("gradbuf._torch.c10d._options", lambda *_: options),
         mock.patch.object(communicators, "backend_names", lambda _: {"cuda": "nccl"}),
         mock.patch.object(c10d, "_new_process_group_helper", side_effect=KeyError) as helper,
         pytest.raises(KeyError),
@@ -161,7 +161,7 @@ def test_connecting_copies_no_empty_bucket_and_loses_no_gradient(rank, holds_gra
             normal_step(rank)(model, 0)
     before = [param.main_grad.clone() for param in model.parameters()]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model._engine.shard_gradients()
+        model._engine_group.dense.shard_gradients()
     assert any(event.name == "aten::zeros_like" for event in profile.events()) == holds_gradients
     assert all(map(torch.equal, before, (param.main_grad for param in model.parameters())))
 

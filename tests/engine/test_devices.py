@@ -15,8 +15,9 @@ from support.ranks import on_ranks
 from support.scripts import ROOT, environment
 from support.stepping import Lockstep, fused, loss_at
 
-from gradbuf import _devices, _ipc
+from gradbuf import _devices
 from gradbuf._engine import creation
+from gradbuf._torch import patches
 from gradbuf.kernels import grad_kernel, step_kernels
 
 
@@ -89,10 +90,10 @@ def sharded_weight_and_plain_grad(rank):
 def test_a_storage_inside_an_allocation_is_shared_through_the_whole(rank):
     def share(storage):
         """As CUDA's, with an address for a handle."""
-        assert any(storage is whole for whole in _ipc._wholes), "invalid device pointer"
+        assert any(storage is whole for whole in patches._wholes), "invalid device pointer"
         return 0, storage.data_ptr() - 512, storage.nbytes(), 512, "counter"
 
-    _ipc._narrow_handles.cache_clear()
+    patches._narrow_handles.cache_clear()
     with mock.patch.object(torch.UntypedStorage, "_share_cuda_", share):
         _models, tensors = sharded_weight_and_plain_grad(rank)
         for tensor in tensors:

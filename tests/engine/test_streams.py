@@ -114,7 +114,12 @@ def test_the_host_runs_ahead_of_a_busy_gpu(rank, shard):
 def test_the_report_waits_for_the_sync_that_it_times(rank):
     model = wrap(Stack().to(rank.device))
     loss_of(model(batch(rank))).backward()
-    assert model._engine.comm.sequencer.record(model._engine.reducer).exposed_ms() > 0
+    assert (
+        model._engine_group.dense.comm.sequencer.record(
+            model._engine_group.dense.reducer
+        ).exposed_ms()
+        > 0
+    )
 
 
 @on_ranks(1)
@@ -241,9 +246,9 @@ def test_the_buffer_changes_hands_between_streams(rank, then):
         if then == "zero":
             model.zero_grad_buffer()
         elif then == "shard":
-            model._engine.shard_gradients()
+            model._engine_group.dense.shard_gradients()
         elif then == "release":
-            model._engine.drop_memory()
+            model._engine_group.drop_memory()
         else:
             del model
     allocate_on_every_stream(rank)
@@ -262,7 +267,9 @@ def test_buckets_of_a_failed_backward_are_awaited_by_every_later_stream(rank):
     with pytest.raises(ZeroDivisionError):
         loss_of(model(in_backward(x, lambda: 1 / 0))).backward()
     with first:
-        model._engine.comm.sequencer.check_idle(model._engine.reducer, "A test")
+        model._engine_group.dense.comm.sequencer.check_idle(
+            model._engine_group.dense.reducer, "A test"
+        )
     with second:
         model.zero_grad_buffer()
     torch.accelerator.synchronize()
@@ -286,7 +293,7 @@ def test_a_16_bit_wire_sums_on_a_stream_of_its_own(rank, shard, waits_on_stream)
         model.zero_grad()
         hold_up(rank)
         sum(param.sum() * step * (1 + 2 * rank.index) for param in params).backward()
-        owned = [grad.clone() for grad in model._engine.buffer.owned.values()]
+        owned = [grad.clone() for grad in model._engine_group.dense.buffer.owned.values()]
         allocate_on_every_stream(rank)
     assert all((grad == 4).all() for grad in owned)
 
@@ -373,7 +380,7 @@ def test_the_steps_stream_waits_when_another_ends_the_guards(rank):
     (side,) = new_streams(rank, 1)
     optimizer.step()
     with side:
-        model._engine.weights.await_gathers()
+        model._engine_group.dense.weights.await_gathers()
     assert all(type(param) is nn.Parameter for param in model.parameters())
     rank.assert_same_everywhere([param.clone() for param in model.parameters()])
 

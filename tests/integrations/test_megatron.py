@@ -12,7 +12,7 @@ from support.oracle import Stack, batch, loss_of, normal_step
 from support.ranks import on_ranks
 from torch import nn
 
-from gradbuf._engine.engine import _engines
+from gradbuf._engine import registry
 
 POOL = "megatron"
 pytestmark = [pytest.mark.cpu_only, pytest.mark.heavy]
@@ -53,8 +53,8 @@ def wrap(module, config=None, wrapper=None, **options):
 
 def drop_earlier_wrappers():
     """While one lives, buckets wait for the message that says which take part."""
-    for engine in list(_engines):
-        engine.close()
+    for engine in registry.live():
+        engine.group.close()
 
 
 def assert_trains_exactly_as_core(recipe, **options):

@@ -128,7 +128,7 @@ def test_one_ranks_gradient_is_not_finite(rank, kind, shard, poison):
     with pytest.warns(RuntimeWarning, match="skipped a step"):
         result = pair.step(poisoned)
         # On a GPU the warning would come with the next step.
-        pair.optimizer._skips.report()
+        pair.optimizer._gradients.skips.report()
     assert result == (None if kind == "fused" else (False, None, None))
     assert pair.optimizer.step_skipped and pair.optimizer.skipped_steps == 1
     assert not pair.optimizer.grad_norm.isfinite()

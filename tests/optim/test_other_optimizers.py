@@ -265,7 +265,7 @@ def test_a_quantized_tensor_that_was_saved_as_an_ordinary_one_keeps_its_class(ra
     first, second = build(rank, make, FP32, "bare"), build(rank, make, FP32, "bare", seed=1)
     with torch.compiler.set_stance("force_eager"):
         train(*first, [0])
-        with mock.patch.object(contents._tensors, "is_opaque", return_value=False):
+        with mock.patch.object(contents._state, "is_opaque", return_value=False):
             save_checkpoint(tmp_path, *first)
         load_checkpoint(tmp_path, *second)
         train(*first, [1]), train(*second, [1])

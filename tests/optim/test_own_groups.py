@@ -50,7 +50,7 @@ def test_one_norm_and_one_skip_for_the_whole_model(rank, kind, shard, axis):
         optimizer.step()
         assert optimizer.skipped_steps == 1
         # On a GPU, AdamW's warning would come with the next step.
-        optimizer._skips.report()
+        optimizer._gradients.skips.report()
     assert torch.equal(module["replicated"], before)
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from gradbuf._buffers.inventory import Inventory
 from gradbuf._buffers.layout import BucketCaps
+from gradbuf._engine import creation
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
 from support.oracle import ONE_LAYER_MB, Twins, Unwrapped, assert_reduced, group_of, kernel_of
 
@@ -21,15 +22,17 @@ class Overlapped(MegatronWrapper):
         settings = settings_for(BucketCaps.from_mb(bucket_cap_mb, None), divisor=divisor)
         inventory = Inventory(module, set(), direct_names(module))
         with kernel_of(setup):
-            engine = self._start(lambda: (inventory, settings), group_of(setup))
+            self._engine_group = creation.create(
+                self, lambda: (inventory, settings), group_of(setup)
+            )
         if setup == "sharded":
-            engine.shard_gradients()
+            self._engine_group.dense.shard_gradients()
 
     @contextlib.contextmanager
     def no_sync(self):
-        self._engine.reducer.require_sync = False
+        self._engine_group.require_sync(False)
         yield
-        self._engine.reducer.require_sync = True
+        self._engine_group.require_sync(True)
 
     def finish_grad_sync(self):
         self._finish_sync()

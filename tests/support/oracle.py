@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbuf
 from gradbuf._buffers.sharded_grad import ShardedGrad
-from gradbuf._engine.engine import owner_of
+from gradbuf._engine.registry import owner_of
 from gradbuf.kernels import grad_kernel
 from support.late_group import late_group
 
@@ -231,14 +231,14 @@ def in_backward(x, action):
 
 def after_opening_message(model, x):
     """Backward passes x only once the ranks know which wrappers take part, so buckets may leave."""
-    agreements = model._engine.comm._owned[0]
+    agreements = model._engine_group.dense.comm._owned[0]
     # A barrier waits for all earlier work of its communicator.
     return model(in_backward(x, lambda: agreements.barrier().wait()), [])
 
 
 def collectives_of(model):
     """How many all-reduces the late-acting group has seen, or collectives an accelerator's has."""
-    buckets = model._engine.comm.buckets
+    buckets = model._engine_group.dense.comm.buckets
     return (
         buckets.all_reduces
         if model.device.type == "cpu"

@@ -61,7 +61,7 @@ def pass_on(rank, source, target, **options):
     else:
         assert load_checkpoint(source, model, optimizer) == 0
     save_checkpoint(target, model, optimizer, extra=rank.index)
-    return on_cpu(snapshot(model, optimizer)), optimizer.scaler._saved()
+    return on_cpu(snapshot(model, optimizer)), optimizer._gradients.scale.saved()
 
 
 def refuses(rank, folder, message, **options):

@@ -9,7 +9,6 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradbuf._buffers.aliasing import check_unshared_memory
 from gradbuf._buffers.inventory import Inventory
 from gradbuf._engine.engine import Engine
 from gradbuf.integrations._megatron.layout import CoreBucket, Kind
@@ -88,17 +87,14 @@ class Buffer:
 
 
 def check_movable(inventory: Inventory) -> None:
-    trainable = {
-        entry.name: entry.param for entry in inventory.entries if entry.param.requires_grad
-    }
+    trainable = {e.name: e.param for e in inventory.entries if e.param.requires_grad}
     for name, param in trainable.items():
         if not param.is_contiguous():
             raise ValueError(
                 f"gradbuf: '{name}' is not contiguous, which Megatron Core's DistributedOptimizer "
                 "needs. Make it so before wrapping."
             )
-    tensors = inventory.params | inventory.buffer_tensors()
-    check_unshared_memory(tensors.items(), set(map(id, trainable.values())))
+    inventory.check_unshared_memory(trainable.values())
 
 
 def buffers_of(

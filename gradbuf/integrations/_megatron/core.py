@@ -148,9 +148,9 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
                 divisor=1 if config.calculate_per_token_loss else self.dp_cp_group.size(),
             )
 
-        dense = self._start(prepare, group)
+        self._engine_group = engines = creation.create(self, prepare, group)
         for expert_group, names in experts:
-            creation.add_experts(dense, functools.partial(take_inventory, names), expert_group)
+            creation.add_experts(engines, functools.partial(take_inventory, names), expert_group)
         for engine in self._engines():
             if sharded:
                 engine.shard_gradients()
@@ -173,21 +173,17 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         sharded = found if self.ddp_config.use_distributed_optimizer else []
         for _, _, buffer in sharded:
             buffer.move_weights_in()
-        self._sharded_buckets = [
-            (e, bucket) for e, _, buffer in sharded for bucket in buffer.buckets
-        ]
+        self._sharded_buckets = [(e, b) for e, _, buffer in sharded for b in buffer.buckets]
         self.bucket_groups = [_BucketGroup([bucket for _, bucket in self._sharded_buckets])]
         self.expert_parallel_bucket_groups: list[_BucketGroup] = []
-        self._gathers = Gathers(
-            self.module, self._sharded_buckets, self.ddp_config.align_param_gather
-        )
+        aligned = self.ddp_config.align_param_gather
+        self._gathers = Gathers(self.module, self._engine_group, self._sharded_buckets, aligned)
         weakref.finalize(self, self._gathers.unhook_forward).atexit = False
 
     def _allow_sync(self, allowed: bool) -> None:
         self._sync_allowed = allowed
         # Without overlap, Core's loop does not say which microbatch is the last.
-        for engine in self._engines():
-            engine.reducer.require_sync = allowed and self.ddp_config.overlap_grad_reduce
+        self._engine_group.require_sync(allowed and self.ddp_config.overlap_grad_reduce)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -211,9 +207,9 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
     def start_grad_sync(self, *unused: object) -> None:
         """Reduces what is not reduced yet. On a GPU, only finish_grad_sync() waits for it."""
         self._gathers.start_if_stale()
-        if self._engine is None or self._engine.inventory.device.type == "cpu":
+        if not self._engines() or self._engine_group.dense.inventory.device.type == "cpu":
             return self._finish_sync()
-        device = self._engine.inventory.device
+        device = self._engine_group.dense.inventory.device
         self._side_stream = self._side_stream or torch.Stream(device)
         # For whatever has written main_grad since backward.
         self._side_stream.wait_stream(torch.accelerator.current_stream(device))
@@ -253,7 +249,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
                 )
 
     def _validate_gradients(self) -> None:
-        """On the reduced gradients: the local ones have left by the time backward returns."""
+        """On the reduced gradients: backward has already overwritten the local ones."""
         parts = [segment for engine in self._engines() for segment in engine.buffer.segments]
         if self._sharded_buckets:
             parts = [
@@ -315,14 +311,12 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
 
     def offload_grad_buffers(self, synchronize: bool = True, empty_cache: bool = True) -> None:
         """Frees the gradients and removes every `main_grad`, until they are needed again."""
-        for engine in self._engines():
-            engine.drop_memory()
+        self._engine_group.drop_memory()
         if empty_cache and any(e.inventory.device.type != "cpu" for e in self._engines()):
             torch.accelerator.empty_cache()
 
     def restore_grad_buffers(self, synchronize: bool = True) -> None:
-        for engine in self._engines():
-            engine.restore_memory()
+        self._engine_group.restore_memory()
 
 
 def install() -> None:

@@ -11,13 +11,16 @@ import itertools
 import weakref
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from gradbuf import _torch
 from gradbuf._comm.pending_gathers import Gather, PendingGathers, await_weights
 from gradbuf._engine.engine import Engine
+from gradbuf._engine.group import EngineGroup
 from gradbuf.integrations._megatron.buffers import Bucket
+
+_Buckets = Sequence[tuple[Engine, Bucket]]
 
 _numbers = itertools.count()
 # In the order in which they were made, which all ranks share.
@@ -33,22 +36,23 @@ class _Weights(enum.Enum):
 
 class Gathers:
     def __init__(
-        self, module: nn.Module, buckets: Sequence[tuple[Engine, Bucket]], aligned: bool
+        self, module: nn.Module, group: EngineGroup, buckets: _Buckets, aligned: bool
     ) -> None:
         """`aligned`: the pipeline schedule says when to start."""
         self._module = weakref.ref(module)
+        self._group = group
         self._aligned = aligned
         engines = dict.fromkeys(engine for engine, _ in buckets)
         # Forward tends to need them in the order of registration.
-        places = {id(param): place for place, param in enumerate(module.parameters())}
-        self._buckets = sorted(buckets, key=lambda pair: places[id(pair[1].params_list[-1])])
+        order = {id(param): index for index, param in enumerate(module.parameters())}
+        self._buckets = sorted(buckets, key=lambda pair: order[id(pair[1].params_list[-1])])
         self._gathers = {e: PendingGathers(e.comm.sequencer, e.inventory.device) for e in engines}
         self._weights = _Weights.CURRENT
         self._hooks: list[RemovableHandle] = []
         _all[next(_numbers)] = self
 
     def _aborts(self) -> int:
-        return sum(engine.abort.count for engine in self._gathers)
+        return sum(self._group.aborts for engine in self._gathers if not engine.settings.experts)
 
     @property
     def _weights(self) -> _Weights:
@@ -67,7 +71,7 @@ class Gathers:
         started: dict[Engine, list[Gather]] = {engine: [] for engine in self._gathers}
         for engine, bucket in self._buckets:
             assert bucket.param_data is not None
-            if engine.family and engine.comm.world > 1:
+            if not self._group.closed and engine.comm.world > 1:
                 transfer = engine.comm.sequencer.gather_shards(bucket.param_data)
                 started[engine].append(Gather(bucket.params_list, transfer))
         for engine, gathers in started.items():
@@ -109,16 +113,18 @@ class Gathers:
     def start_if_stale(self) -> None:
         """For all wrappers at once, so that the ranks may run their models in different orders."""
         for gathers in list(_all.values()) if self._weights is _Weights.STALE else ():
-            due = gathers is self or not gathers._aligned
-            if due and gathers._hooks and gathers._weights is _Weights.STALE:
-                gathers.start()
+            gathers.start_if_due(asked=gathers is self)
+
+    def start_if_due(self, asked: bool) -> None:
+        if (asked or not self._aligned) and self._hooks and self._weights is _Weights.STALE:
+            self.start()
 
     def hook_forward(self) -> None:
         module = self._module()
         if module is None or self._hooks:
             return
 
-        @torch._disable_dynamo
+        @_torch.disable_dynamo
         def before_call(called: nn.Module, _: object) -> None:
             if self._weights is _Weights.STALE:
                 self.start_if_stale()

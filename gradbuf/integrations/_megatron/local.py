@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradbuf import _torch
 from gradbuf._buffers.inventory import Inventory, expert_names
 from gradbuf._buffers.layout import BucketLayout, round_up
 from gradbuf._ddp import arguments
+from gradbuf._engine import creation
 from gradbuf._engine.engine import Settings
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
 
@@ -103,9 +105,10 @@ class LocalDDP(MegatronWrapper):
                 _Packed(), publishes_grad=not contiguous, fp32_grads=not contiguous
             )
 
-        engine = self._start(prepare, _data_parallel_group(process_group))
+        self._engine_group = creation.create(self, prepare, _data_parallel_group(process_group))
         # The loop gives no hint of the last microbatch, and edits main_grad before it reduces.
-        engine.reducer.require_sync = False
+        self._engine_group.require_sync(False)
+        engine = self._engine_group.dense
         for bucket in engine.buffer.buckets:
             params = [engine.inventory.entries[slot].param for slot in bucket.slots]
             spans = {p: (at, at + p.numel()) for p, at in zip(params, bucket.offsets, strict=True)}
@@ -124,7 +127,7 @@ class LocalDDP(MegatronWrapper):
                     main_grad.zero_()
                 attributes["main_grad"] = main_grad
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _before_forward(self) -> bool:
         self._put_main_grads_back()
         return super()._before_forward()

@@ -37,7 +37,7 @@ _MODEL = {
     "expert_gtp_weight_remat_size": 1,
     "moe_virtual_expert_load_balance": False,
 }
-# These finish a gradient after its parameter's hook has run, and so after its bucket has left.
+# These finish a gradient after its parameter's hook has run, and so after its bucket's launch.
 _MODEL_UNDER_OVERLAP = (
     *("defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm"),
     "overlap_dispatch_backward_with_experts_wgrad",

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _compiler, _report
-from gradbuf._buffers.inventory import Inventory, all_names
-from gradbuf._buffers.layout import Layout
+from gradbuf import _torch
+from gradbuf._buffers.inventory import all_names
 from gradbuf._comm.parallel import ModelPosition
-from gradbuf._engine import creation
-from gradbuf._engine import group as _family
-from gradbuf._engine.engine import Engine, Settings, close_family
+from gradbuf._engine.engine import Engine, Settings
+from gradbuf._engine.group import EngineGroup
+from gradbuf._engine.report import Report, report
 
 # Megatron's layers and TransformerEngine's say under these names that they add into `main_grad`.
 _FUSION_SWITCHES = ("gradient_accumulation_fusion", "fuse_wgrad_accumulation")
@@ -28,65 +25,48 @@ def direct_names(module: nn.Module, configured: bool = False) -> set[str]:
     return all_names(module) if configured or any(switches) else set()
 
 
-def settings_for(layout: Layout, **changes: Any) -> Settings:
-    """Megatron broadcasts weights on request only, and buffers never."""
-    usual: dict[str, Any] = {
-        "fp32_grads": False,
-        "publishes_grad": False,
-        "wire_dtype": torch.float32,
-        "has_experts": False,
-    }
-    return Settings(
-        layout=layout,
-        init_sync=False,
-        init_sync_buffers=False,
-        sync_buffers=False,
-        position=ModelPosition(),
-        own_optimizers=False,
-        **usual | changes,
-    )
+# Megatron broadcasts weights on request only, and buffers never. Callers give the layout.
+settings_for = functools.partial(
+    Settings,
+    fp32_grads=False,
+    init_sync=False,
+    init_sync_buffers=False,
+    sync_buffers=False,
+    wire_dtype=torch.float32,
+    position=ModelPosition(),
+    has_experts=False,
+    publishes_grad=False,
+    own_optimizers=False,
+)
 
 
 class MegatronWrapper(nn.Module):
     module: nn.Module
-    # None for a pipeline stage that has no parameters.
-    _engine: Engine | None = None
-
-    def _start(
-        self,
-        prepare: Callable[[], tuple[Inventory, Settings]],
-        group: dist.ProcessGroup | None,
-    ) -> Engine:
-        self._engine = engine = creation.create(prepare, group)
-        weakref.finalize(self, close_family, engine).atexit = False
-        return engine
+    # Stays empty for a pipeline stage that has no parameters.
+    _engine_group = EngineGroup()
 
     def _engines(self) -> list[Engine]:
-        return [] if self._engine is None else _family.members(self._engine)
+        return self._engine_group.engines
 
-    @_compiler.passed_over
+    @_torch.passed_over
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled() and self._before_forward()
         output = self.module(*inputs, **kwargs)
         return self._after_forward(output) if trains else output
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _before_forward(self) -> bool:
-        return self._engine is not None and _family.before_forward(self._engine, self.module)
+        return self._engine_group.before_forward(self.module)
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _after_forward(self, output: Any) -> Any:
-        assert self._engine is not None
-        return _family.after_forward(self._engine, output, self.module.training)
+        return self._engine_group.after_forward(output, self.module.training)
 
     def zero_grad_buffer(self) -> None:
-        if self._engine is not None:
-            _family.zero(self._engine)
+        self._engine_group.zero()
 
     def _finish_sync(self) -> None:
-        if self._engine is None:
-            return
-        _family.finish_sync(self._engine)
+        self._engine_group.finish_sync()
         for entry in (entry for engine in self._engines() for entry in engine.inventory.entries):
             if not entry.direct and vars(entry.param).get("grad_added_to_main_grad"):
                 raise RuntimeError(
@@ -102,18 +82,17 @@ class MegatronWrapper(nn.Module):
 
     def abort_step(self) -> None:
         """Call on a rank whose backward raised. Its data-parallel group drops the gradients."""
-        if self._engine is not None:
-            _family.abort(self._engine)
+        self._engine_group.abort_step()
 
     @property
     def step_aborted(self) -> bool:
-        return self._engine is not None and self._engine.aborted
+        return self._engine_group.aborted
 
-    def report(self) -> _report.Report:
+    def report(self) -> Report:
         """Describes the last sync on this rank."""
-        if self._engine is None:
+        if not self._engines():
             raise RuntimeError("gradbuf: this model has no parameters, so nothing is synced.")
-        return _report.report(self._engines())
+        return report(self._engines())
 
     def state_dict(  # type: ignore[override]
         self, prefix: str = "", keep_vars: bool = False, destination: Any = None

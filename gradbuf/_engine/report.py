@@ -29,11 +29,11 @@ class Report:
     syncs: int
     """How many have completed. The other fields describe the last."""
     buckets: tuple[BucketReport, ...]
-    """In the order in which they left."""
+    """In the order in which they were launched."""
     unused: tuple[str, ...]
     """Parameters that no rank used."""
     late: tuple[str, ...]
-    """Parameters whose gradient came, on some rank, after their bucket had left."""
+    """Parameters whose gradient came, on some rank, after their bucket was launched."""
     exposed_ms: float
     """From the end of backward until the gradients were reduced, waits for other ranks included."""
     kernel_launches: int
@@ -86,20 +86,21 @@ def report(engines: Sequence[Engine]) -> Report:
 def _report_one(engine: Engine) -> Report:
     record = engine.comm.sequencer.record(engine.reducer)
     names = [entry.name for entry in engine.inventory.entries]
-    sent = dict(enumerate(record.buckets))
+    launched = dict(enumerate(record.buckets))
     buckets = []
     for index, layout in enumerate(engine.buffer.buckets):
-        held_by = sent[index].held_by if index in sent else None
+        held_by = launched[index].held_by if index in launched else None
         buckets.append(
             BucketReport(
                 index=index,
                 parameters=tuple(names[slot] for slot in layout.slots),
                 nbytes=4 * layout.numel,
-                left_early=index in sent and sent[index].left_early,
+                left_early=index in launched and launched[index].left_early,
                 held_back_by=None if held_by is None else names[held_by],
             )
         )
-    buckets.sort(key=lambda b: sent[b.index].position if b.index in sent else len(names) + b.index)
+    positions = {index: bucket.position for index, bucket in launched.items()}
+    buckets.sort(key=lambda b: positions.get(b.index, len(names) + b.index))
     grads = (entry.param.grad for entry in engine.buffer.placed)
     return Report(
         kernel=engine.grad_kernel.name,

@@ -1,0 +1,81 @@
+"""The private functions of torch's that gradbuf replaces, each once and only when it is needed."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradbuf import _C, _torch
+
+_wholes: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+@functools.cache
+def _narrow_handles() -> None:
+    storages: Any = torch.UntypedStorage
+    share = storages._share_cuda_
+
+    def share_part(part: torch.UntypedStorage) -> Any:
+        for whole in _wholes:
+            start = part.data_ptr() - whole.data_ptr()
+            # The receiver keeps one storage for each offset, so offset 0 stays the whole's.
+            if part.device == whole.device and 0 <= start < whole.nbytes():
+                device, handle, _, offset, *rest = share(whole)
+                return device, handle, (part if start else whole).nbytes(), offset + start, *rest
+        return share(part)
+
+    storages._share_cuda_ = share_part
+
+
+def allow_sharing_parts(whole: torch.Tensor) -> torch.Tensor:
+    """Lets another process open a weight or a `.grad` whose storage lies inside `whole`.
+
+    CUDA's allocator makes a handle only for the address at which an allocation begins. So the whole
+    allocation is shared, and the handle is narrowed to the part.
+    """
+    if not whole.is_cpu:
+        _narrow_handles()
+        _wholes.add(whole.untyped_storage())
+    return whole
+
+
+@functools.cache
+def delay_backward_errors() -> None:
+    """Holds a backward's exception back until the reducer has put `.grad` in order.
+
+    On a device that happens on autograd's own thread, and could undo the user's zero_grad().
+    """
+    run = torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def run_and_wait(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        except Exception:
+            _C.await_failed_tasks()
+            raise
+
+    _torch.skip_frames_of(run_and_wait)
+    torch.autograd._engine_run_backward = run_and_wait
+
+
+@functools.cache
+def _extend_stages(stages: Any, hook: Callable[[torch.nn.Module], None]) -> None:
+    perform_reduce_grad = stages.perform_reduce_grad
+
+    @functools.wraps(perform_reduce_grad)
+    def hook_first(stage: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(stage.submod)
+        return perform_reduce_grad(stage, *args, **kwargs)
+
+    stages.perform_reduce_grad = hook_first
+
+
+def before_stages_reduce(hook: Callable[[torch.nn.Module], None]) -> None:
+    """From now on, torch's pipeline stages call `hook` with their module before they reduce."""
+    # Importing the package takes a second, and a program that runs a schedule has done so.
+    if (module := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
+        _extend_stages(module._PipelineStageBase, hook)
