@@ -2,9 +2,9 @@
 
 from gradbuf import _old_pickles, optim  # noqa: F401
 from gradbuf._checkpoint import load_checkpoint, save_checkpoint
-from gradbuf._comm.parallel import ParallelGroups, parallel_groups
+from gradbuf._comm import ParallelGroups, parallel_groups
 from gradbuf._ddp.wrapper import DistributedDataParallel
-from gradbuf._engine.report import BucketReport, Report
+from gradbuf._engine import BucketReport, Report
 
 __version__ = "0.1.0"
 __all__ = [

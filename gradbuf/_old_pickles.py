@@ -8,12 +8,10 @@ import sys
 import types
 from typing import Any
 
-from gradbuf._buffers.layout import BucketCaps
-from gradbuf._buffers.shard import Shard
-from gradbuf._comm.parallel import ModelPosition
+from gradbuf._buffers import BucketCaps, Shard
+from gradbuf._comm import ModelPosition
 from gradbuf._ddp.wrapper import DistributedDataParallel
-from gradbuf._engine.engine import Settings
-from gradbuf._engine.report import BucketReport, Report
+from gradbuf._engine import BucketReport, Report, Settings
 from gradbuf.integrations._lightning_shared import FrameworkScaler
 from gradbuf.optim import DynamicLossScale
 from gradbuf.optim._binding import Options

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from gradbuf import _C, _devices
+from gradbuf._errors import warn
 from gradbuf.kernels import reference
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,9 +24,12 @@ class GradKernel:
     kernel: _C.Kernel
 
 
+def cpu_name(portable: bool) -> str:
+    return "c++ avx2" if _C.has_avx2() and not portable else "c++ portable"
+
+
 def cpu(portable: bool = False) -> GradKernel:
-    name = "c++ avx2" if _C.has_avx2() and not portable else "c++ portable"
-    return GradKernel(name, _C.cpu_kernel(portable))
+    return GradKernel(cpu_name(portable), _C.cpu_kernel(portable))
 
 
 def triton() -> GradKernel:
@@ -82,11 +85,9 @@ def verified_or(
         kernels = make(device)
         check(kernels, device)
     except Exception as error:
-        warnings.warn(
-            f"gradbuf: a fused kernel is not usable on {device} ({error!r}). Plain PyTorch "
-            "operations take its place, which is right but slower.",
-            RuntimeWarning,
-            stacklevel=3,
+        warn(
+            f"a fused kernel is not usable on {device} ({error!r}). Plain PyTorch operations take "
+            "its place, which is right but slower."
         )
         return fallback()
     return kernels

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from gradbuf import _C, _devices
 from gradbuf.kernels import step_reference
-from gradbuf.kernels.grad_kernel import DTYPES, verified_or
+from gradbuf.kernels.grad_kernel import DTYPES, cpu_name, verified_or
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
 
 
@@ -21,24 +21,26 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     return pinned.to(device, non_blocking=True)
 
 
-class StepKernels(Protocol):
-    """Both run on the current device and stream, and take at least one tensor or row."""
+class StepKernels:
+    """The reference. Both run on the current device and stream, and take at least one tensor."""
 
-    @property
-    def name(self) -> str: ...
+    name = "pytorch reference"
 
     def norm(self, grads: Sequence[torch.Tensor], factor: torch.Tensor) -> torch.Tensor:
         """Returns the sum of (grads * factor) ** 2 and the number of zeros, in float64."""
+        return torch.stack([step_reference.norm(grad, factor) for grad in grads]).sum(0)
 
     def adamw(
         self, rows: Sequence[AdamRow], coefficients: torch.Tensor, proceed: torch.Tensor
     ) -> None:
         """The weights have one dtype. `coefficients` is fp32, with a row for each of `rows`."""
+        for row, own in zip(rows, coefficients, strict=True):
+            step_reference.adamw(row, Coefficients(*own), proceed)
 
 
-@dataclass(frozen=True)
-class _TableKernels:
-    name: str
+@dataclass
+class _TableKernels(StepKernels):
+    name: str = field()
     launch_norm: Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
     norm_block: int
     launch_adamw: Callable[[torch.Tensor, int, torch.dtype, torch.Tensor, torch.Tensor], None]
@@ -58,26 +60,10 @@ class _TableKernels:
             self.launch_adamw(table, blocks, rows[0].weight.dtype, coefficients, proceed)
 
 
-class Reference:
-    name = "pytorch reference"
-
-    def norm(self, grads: Sequence[torch.Tensor], factor: torch.Tensor) -> torch.Tensor:
-        return torch.stack([step_reference.norm(grad, factor) for grad in grads]).sum(0)
-
-    def adamw(
-        self, rows: Sequence[AdamRow], coefficients: torch.Tensor, proceed: torch.Tensor
-    ) -> None:
-        for row, own in zip(rows, coefficients, strict=True):
-            step_reference.adamw(row, Coefficients(*own), proceed)
-
-
 def cpu(portable: bool = False) -> StepKernels:
-    name = "c++ avx2" if _C.has_avx2() and not portable else "c++ portable"
-    norm, adamw = (
-        functools.partial(_C.cpu_norm, portable),
-        functools.partial(_C.cpu_adamw, portable),
-    )
-    return _TableKernels(name, norm, _C.CPU_STEP_BLOCK, adamw, _C.CPU_STEP_BLOCK)
+    norm = functools.partial(_C.cpu_norm, portable)
+    adamw = functools.partial(_C.cpu_adamw, portable)
+    return _TableKernels(cpu_name(portable), norm, _C.CPU_STEP_BLOCK, adamw, _C.CPU_STEP_BLOCK)
 
 
 def triton() -> StepKernels:
@@ -89,7 +75,7 @@ def triton() -> StepKernels:
 def native(device: torch.device) -> StepKernels:
     if device.type == "cpu":
         return cpu()
-    return triton() if _devices.triton_serves(device) else Reference()
+    return triton() if _devices.triton_serves(device) else StepKernels()
 
 
 def verify(kernels: StepKernels, device: torch.device) -> None:
@@ -97,16 +83,16 @@ def verify(kernels: StepKernels, device: torch.device) -> None:
     # Longer than a block, so that both the full and the masked path run. Not random: the
     # generators belong to the user's program.
     wave = torch.arange(8192 + 37, dtype=torch.float32, device=device).sin()
-    one = wave.new_ones(())
+    one, plain = wave.new_ones(()), StepKernels()
     coefficients = upload([[0.5, 0.99, 0.1, 0.9, 0.1, 0.01, 1.5, 1e-3]], torch.float32, device)
     with _devices.made_current(device):
         grads = [wave, wave[1:]]
         # The order of the additions differs, and each rounds by 2^-24.
-        if not torch.allclose(kernels.norm(grads, one), Reference().norm(grads, one), rtol=1e-5):
+        if not torch.allclose(kernels.norm(grads, one), plain.norm(grads, one), rtol=1e-5):
             raise RuntimeError(f"the {kernels.name} norm kernel is wrong on {device}")
         for dtype in DTYPES:
             rows = []
-            for candidate in (kernels, Reference()):
+            for candidate in (kernels, plain):
                 # The first weights have been edited.
                 weight = torch.cat([-wave[:99], wave[99:]]).to(dtype)
                 master = weight if dtype == torch.float32 else wave.clone()
@@ -120,4 +106,4 @@ def verify(kernels: StepKernels, device: torch.device) -> None:
 
 @functools.cache
 def select(device: torch.device) -> StepKernels:
-    return verified_or(Reference, native, verify, device)
+    return verified_or(StepKernels, native, verify, device)

@@ -14,7 +14,7 @@ from gradbuf._buffers.inventory import Entry, Inventory
 from gradbuf._buffers.layout import BucketLayout, Layout
 from gradbuf._buffers.shard import Shard
 from gradbuf._buffers.sharded_grad import ShardedGrad
-from gradbuf._comm.context import CommContext
+from gradbuf._comm import CommContext
 from gradbuf._torch import patches
 
 _ATTRIBUTES = ("main_grad", "__getstate__")
@@ -57,10 +57,8 @@ class GradBuffer:
     def holds(self, tensor: torch.Tensor) -> bool:
         if isinstance(tensor, ShardedGrad):
             return True
-        return tensor.layout == torch.strided and any(
-            0 <= tensor.data_ptr() - segment.data_ptr() < segment.nbytes
-            for segment in self.segments
-        )
+        inside = (0 <= tensor.data_ptr() - s.data_ptr() < s.nbytes for s in self.segments)
+        return tensor.layout == torch.strided and any(inside)
 
     def place(self, slots: Sequence[int]) -> None:
         plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
@@ -173,8 +171,5 @@ class GradBuffer:
                 param.grad_dtype = self._grad_dtypes[slot]
             if grad is not None and grad.shape == param.shape and not isinstance(grad, ShardedGrad):
                 param.grad = grad.to(param.grad_dtype or grad.dtype, copy=self.holds(grad))
-        self.segments = []
-        self.buckets = []
-        self._provisional = set()
-        self.owned = {}
-        self._sharded_grads = {}
+        self.buckets, self._provisional = [], set()
+        self.drop_memory()

@@ -85,9 +85,8 @@ def all_names(module: nn.Module) -> set[str]:
 
 
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(module.named_parameters(remove_duplicate=False)) | dict(
-        module.named_buffers(remove_duplicate=False)
-    )
+    params = dict(module.named_parameters(remove_duplicate=False))
+    return params | dict(module.named_buffers(remove_duplicate=False))
 
 
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:
@@ -221,11 +220,8 @@ class Inventory:
         if self._checked_at != _registrations().count:
             self._checked_at = _registrations().count
             known = {id(param) for param in self.params.values()}
-            self._added = {
-                name: param
-                for name, param in module.named_parameters()
-                if id(param) not in known and name not in self._ignored
-            }
+            named = ((n, p) for n, p in module.named_parameters() if n not in self._ignored)
+            self._added = {name: param for name, param in named if id(param) not in known}
         for name, param in self._added.items():
             if param.requires_grad:
                 raise RuntimeError(

@@ -8,10 +8,9 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    import torch
+import torch
 
 # Slots start on 256-byte boundaries, so the kernels' 128-bit paths apply.
 SLOT_ALIGNMENT = 64
@@ -43,9 +42,8 @@ class BucketCaps:
         if cap_mb is not None:
             _to_numel("bucket_cap_mb", cap_mb)
         if cap_mb_list:
-            return BucketCaps(
-                tuple(_to_numel("bucket_cap_mb_list", mb) for mb in cap_mb_list), False
-            )
+            sizes = tuple(_to_numel("bucket_cap_mb_list", mb) for mb in cap_mb_list)
+            return BucketCaps(sizes, False)
         return BucketCaps((_to_numel("bucket_cap_mb", cap_mb or _DEFAULT_CAP_MB),), True)
 
     def describe(self) -> str:

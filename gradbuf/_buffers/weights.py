@@ -14,8 +14,7 @@ from gradbuf import _C, _torch
 from gradbuf._buffers.grads import GradBuffer
 from gradbuf._buffers.inventory import Inventory
 from gradbuf._buffers.layout import BucketLayout, pack
-from gradbuf._comm.context import CommContext
-from gradbuf._comm.pending_gathers import Gather, PendingGathers
+from gradbuf._comm import CommContext, Gather, PendingGathers
 from gradbuf._torch import patches
 
 

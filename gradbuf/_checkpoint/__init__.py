@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradbuf import _devices
 from gradbuf._checkpoint import contents, folder, restore, undo
 from gradbuf._checkpoint.group import AgreedError, CheckpointGroup
-from gradbuf.optim._base import gradients_of, is_sharded
+from gradbuf.optim._interface import gradients_of, is_sharded
 
 
 def _bare(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
@@ -54,8 +55,8 @@ def save_checkpoint(
     from gradbuf._checkpoint import storage
 
     outcome = "The checkpoint was not saved"
-    group = CheckpointGroup.of(model, process_group, "save_checkpoint", outcome)
-    with group.on_device():
+    group = CheckpointGroup(model, process_group, "save_checkpoint", outcome)
+    with _devices.made_current(group.device):
         with group.together():
             root = folder.locate(path)
             folder.check_replaceable(root)
@@ -100,8 +101,8 @@ def load_checkpoint(
     """
     from gradbuf._checkpoint import storage
 
-    group = CheckpointGroup.of(model, process_group, "load_checkpoint", "Nothing was loaded")
-    with group.on_device():
+    group = CheckpointGroup(model, process_group, "load_checkpoint", "Nothing was loaded")
+    with _devices.made_current(group.device):
         with group.together():
             optimizer = _bare(optimizer)
             root = folder.find(path)

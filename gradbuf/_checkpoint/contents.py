@@ -24,12 +24,12 @@ import torch
 from torch import nn
 
 from gradbuf import _torch
-from gradbuf._buffers.shard import LocalTensor, Shard
+from gradbuf._buffers import LocalTensor, Shard
 from gradbuf._checkpoint import names
 from gradbuf._checkpoint.group import CheckpointGroup
-from gradbuf._engine.registry import owner_of
+from gradbuf._engine import owner_of
 from gradbuf.optim import _state
-from gradbuf.optim._base import gradients_of
+from gradbuf.optim._interface import gradients_of
 
 _Leaf = dict[str, Any]
 
@@ -113,7 +113,7 @@ class Contents:
     def _key(self, name: str, value: object) -> str:
         """Ranks with the same key hold the same tensor, or shards of it."""
         owner = owner_of(value) if isinstance(value, nn.Parameter) else None
-        axes = self._group.coordinates
+        axes = dict(self._group.coordinates)
         if owner is not None:
             if not owner.settings.experts:
                 axes.pop("expert", None)
@@ -192,20 +192,15 @@ class Contents:
                 return {"value": value}
             return leaf("optimizer", name, f"/{key}", value, None)
 
-        state = {
-            name: {key: entry(name, key) for key in s} for name, (_, s, _) in self._state.items()
-        }
+        states = {n: {key: entry(n, key) for key in s} for n, (_, s, _) in self._state.items()}
+        params = (name for name, value in self._model.items() if isinstance(value, nn.Parameter))
+        local = (n for n in params if self._keys[n] in varying or n in self._in_subgroups)
+        optimizer = {"state": states, "unjoinable": ungatherable}
         index = {
             "model": {name: leaf("model", name, "", v, None) for name, v in self._model.items()},
             "modules": self._modules,
-            "rank_local": [
-                name
-                for name, value in self._model.items()
-                if isinstance(value, nn.Parameter)
-                and (self._keys[name] in varying or name in self._in_subgroups)
-            ],
-            "optimizer": self._optimizer
-            and self._optimizer | {"state": state, "unjoinable": ungatherable},
+            "rank_local": list(local),
+            "optimizer": self._optimizer and self._optimizer | optimizer,
             "extra": self._extra,
         }
         return items | {index_key(self._group.rank): _to_bytes(index)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -12,10 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from gradbuf import _devices
-from gradbuf._comm.parallel import ModelPosition
-from gradbuf._comm.rendezvous import meet
+from gradbuf._comm import meet
 from gradbuf._ddp.wrapper import DistributedDataParallel, position_of
-from gradbuf._engine.registry import owner_of
+from gradbuf._engine import owner_of
 from gradbuf._errors import cause_of
 
 AXES = ("pipeline", "tensor", "expert")
@@ -26,22 +24,15 @@ class AgreedError(RuntimeError):
     """All ranks raise it at the same point, so none of them goes on."""
 
 
-@contextlib.contextmanager
-def _together(group: dist.ProcessGroup | None, call: str, outcome: str) -> Iterator[None]:
-    rendezvous = meet(group if group is not None and group.size() > 1 else None, f"call {call}()")
-    try:
-        yield
-    except Exception as error:
-        cause = cause_of(error).rstrip(".") or type(error).__name__
-        kind: type[RuntimeError] = AgreedError
-        try:
-            rendezvous.first_problem(f"on rank {0 if group is None else dist.get_rank()}, {cause}")
-        except RuntimeError:
-            # The block's own error says more than that others did not come.
-            kind = RuntimeError
-        raise kind(f"gradbuf: {cause}. {outcome}.") from error
-    if problem := rendezvous.first_problem(None):
-        raise AgreedError(f"gradbuf: {problem}. {outcome}.")
+def _position(model: nn.Module) -> list[tuple[int, int]]:
+    """(rank, size) along each of AXES, of the wrapper that splits the model most."""
+    # By the parameters, since `model` may be a wrapper's module. By the wrappers too, since a copy
+    # of one has no engine yet.
+    owners = dict.fromkeys(map(owner_of, model.parameters()))
+    positions = [owner.settings.position for owner in owners if owner]
+    positions += [position_of(m) for m in model.modules() if isinstance(m, DistributedDataParallel)]
+    found = ([getattr(position, axis) for axis in AXES] for position in positions)
+    return max(found, key=lambda axes: [size for _, size in axes], default=[(0, 1)] * len(AXES))
 
 
 def _wrong_argument(model: object, group: object) -> Exception | None:
@@ -52,65 +43,29 @@ def _wrong_argument(model: object, group: object) -> Exception | None:
     return None
 
 
-@dataclass(frozen=True)
 class CheckpointGroup:
-    group: dist.ProcessGroup | None
-    position: ModelPosition
-    device: torch.device
-    call: str
-    outcome: str
-    """What holds if the call fails."""
-
-    @staticmethod
-    def of(
-        model: nn.Module, group: dist.ProcessGroup | None, call: str, outcome: str
-    ) -> CheckpointGroup:
-        """If it raises, so does the other ranks' first together()."""
+    def __init__(self, model: nn.Module, group: object, call: str, outcome: str) -> None:
+        """`outcome` is what holds if `call` fails. If this raises, so do the others' together()."""
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"gradbuf: this rank is not a member of process_group ({group!r}).")
         error = _wrong_argument(model, group)
         if not isinstance(group, dist.ProcessGroup):
             group = dist.group.WORLD if dist.is_initialized() else None
+        self.group: dist.ProcessGroup | None = group
+        self.call, self.outcome = call, outcome
+        self.rank, self.world = (0, 1) if group is None else (group.rank(), group.size())
+        self.members = [0] if group is None else dist.get_process_group_ranks(group)
         if error is not None:
-            with contextlib.suppress(RuntimeError), _together(group, call, outcome):
+            with contextlib.suppress(RuntimeError), self.together():
                 raise error
             raise error
-        # By the parameters, since `model` may be a wrapper's module. By the wrappers too, since
-        # a copy of one has no engine yet.
-        owners = dict.fromkeys(map(owner_of, model.parameters()))
-        positions = [owner.settings.position for owner in owners if owner]
-        wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
-        positions += map(position_of, wrappers)
-        position = max(
-            positions, key=lambda p: [getattr(p, axis)[1] for axis in AXES], default=ModelPosition()
-        )
+        axes = dict(zip(AXES, _position(model), strict=True))
+        # Both have only the axes along which the model is split.
+        self.sizes = {axis: size for axis, (_, size) in axes.items() if size > 1}
+        self.coordinates = {axis: axes[axis][0] for axis in self.sizes}
         accelerators = _devices.accelerators()
         devices = (tensor.device for tensor in model.parameters() if tensor.device in accelerators)
-        return CheckpointGroup(group, position, next(devices, torch.device("cpu")), call, outcome)
-
-    @property
-    def members(self) -> list[int]:
-        return [0] if self.group is None else dist.get_process_group_ranks(self.group)
-
-    def on_device(self) -> contextlib.AbstractContextManager[object]:
-        return _devices.made_current(self.device)
-
-    @property
-    def rank(self) -> int:
-        return 0 if self.group is None else self.group.rank()
-
-    @property
-    def world(self) -> int:
-        return 1 if self.group is None else self.group.size()
-
-    @property
-    def coordinates(self) -> dict[str, int]:
-        """Along each axis that is split."""
-        return {axis: getattr(self.position, axis)[0] for axis in self.sizes}
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {axis: size for axis in AXES if (size := getattr(self.position, axis)[1]) > 1}
+        self.device = next(devices, torch.device("cpu"))
 
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.world
@@ -118,6 +73,20 @@ class CheckpointGroup:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
         """If the block raises on any rank, all raise. A rank that does not come is named."""
-        return _together(self.group, self.call, self.outcome)
+        rendezvous = meet(self.group if self.world > 1 else None, f"call {self.call}()")
+        try:
+            yield
+        except Exception as error:
+            cause = cause_of(error).rstrip(".") or type(error).__name__
+            kind: type[RuntimeError] = AgreedError
+            try:
+                rendezvous.first_problem(f"on rank {self.members[self.rank]}, {cause}")
+            except RuntimeError:
+                # The block's own error says more than that others did not come.
+                kind = RuntimeError
+            raise kind(f"gradbuf: {cause}. {self.outcome}.") from error
+        if problem := rendezvous.first_problem(None):
+            raise AgreedError(f"gradbuf: {problem}. {self.outcome}.")

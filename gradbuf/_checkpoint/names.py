@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradbuf.optim import AdamW
-from gradbuf.optim._base import gradients_of
+from gradbuf.optim._interface import gradients_of
 
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from gradbuf._buffers.shard import LocalTensor, Shard
+from gradbuf._buffers import LocalTensor, Shard
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.group import CheckpointGroup
 from gradbuf.optim import _fingerprint, _state
-from gradbuf.optim._base import gradients_of
-from gradbuf.optim._stored import StoredOptimizer, check_loadable
+from gradbuf.optim._interface import (
+    check_loadable,
+    gradients_of,
+)
 
 if TYPE_CHECKING:
     from gradbuf._checkpoint.storage import Reader
@@ -149,7 +151,7 @@ class Restorer:
                 if state:
                     states[index] = _state.with_shard_keys(state, param, wanted)
         self.optimizer_state = {"state": states, "param_groups": groups}
-        if isinstance(optimizer, StoredOptimizer):
+        if gradients_of(optimizer):
             check_loadable(optimizer, self.optimizer_state)
 
     def _check_same_shard(self, name: str, wanted: Shard | None) -> None:

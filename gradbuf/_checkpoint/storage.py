@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata, planner, planner_helpers
 
-from gradbuf._buffers.shard import LocalTensor
+from gradbuf._buffers import LocalTensor
 
+_Items = dict[str, LocalTensor | bytes]
 # The default planners would take the items for nested state.
 _FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
@@ -27,27 +26,23 @@ def _chunk(corner: torch.Size, box: torch.Tensor) -> metadata.ChunkStorageMetada
 class _SavePlanner(dcp.DefaultSavePlanner):
     """Boxes that several ranks hold are written by one of them."""
 
-    def __init__(self, items: dict[str, LocalTensor | bytes]) -> None:
+    def __init__(self, items: _Items) -> None:
         super().__init__(**_FLAT)
         self._items = items
-        self._boxes = {
-            key: item.boxes() for key, item in items.items() if isinstance(item, LocalTensor)
-        }
+        self._boxes = {k: item.boxes() for k, item in items.items() if not isinstance(item, bytes)}
 
     def create_local_plan(self) -> planner.SavePlan:
-        writes = []
+        writes, kinds = [], planner.WriteItemType
         for key, item in self._items.items():
             if isinstance(item, bytes):
                 index = metadata.MetadataIndex(key)
-                writes.append(planner.WriteItem(index, planner.WriteItemType.BYTE_IO))
+                writes.append(planner.WriteItem(index, kinds.BYTE_IO))
                 continue
             properties = metadata.TensorProperties(dtype=item.tensor.dtype)
             for corner, box in self._boxes[key].items():
                 data = planner.TensorWriteData(_chunk(corner, box), properties, item.shape)
                 index = metadata.MetadataIndex(key, corner)
-                writes.append(
-                    planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
-                )
+                writes.append(planner.WriteItem(index, kinds.SHARD, tensor_data=data))
         self.plan = planner.SavePlan(writes)
         return self.plan
 
@@ -73,33 +68,20 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         self.bytes = value.read()
 
 
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def write(data: Path, items: _Items, group: dist.ProcessGroup | None) -> None:
+    alone, plan = group is None or group.size() == 1, _SavePlanner(items)
+    # Copying ahead waits for the current device only, and pins the memory for good.
+    writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.save({}, storage_writer=writer, planner=plan, process_group=group, no_dist=alone)
     except dcp.CheckpointException as error:
         # It is no Exception, so callers' handlers would miss it.
         rank, (cause, _) = min(error.failures.items())
         if not isinstance(cause, Exception):
             raise cause from None
         raise RuntimeError(f"rank {rank} could not write its part: {cause!r}") from None
-
-
-def write(
-    data: Path, items: dict[str, LocalTensor | bytes], group: dist.ProcessGroup | None
-) -> None:
-    alone = group is None or group.size() == 1
-    with _plain_errors(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        # Copying ahead waits for the current device only, and pins the memory for good.
-        writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
-        dcp.save(
-            {},
-            storage_writer=writer,
-            planner=_SavePlanner(items),
-            process_group=group,
-            no_dist=alone,
-        )
 
 
 class Reader:

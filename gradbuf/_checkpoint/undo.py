@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gradbuf.optim import _state
-from gradbuf.optim._stored import StoredOptimizer, undone_on_error
+from gradbuf.optim._interface import gradients_of, undone_on_error
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def of_model(model: nn.Module) -> Iterator[None]:
 
 def of_optimizer(optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
     """It calls no load_state_dict(), whose hooks could fail again and which may round the state."""
-    if isinstance(optimizer, StoredOptimizer):
+    if gradients_of(optimizer):
         return undone_on_error(optimizer)
     return _of_everything_in(optimizer)
 

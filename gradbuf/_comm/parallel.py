@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import weakref
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,9 +100,7 @@ class ModelPosition:
 
 
 # By data group, so that a wrapper that is given that group alone knows of the rest of its model.
-_positions: weakref.WeakKeyDictionary[dist.ProcessGroup, ModelPosition] = (
-    weakref.WeakKeyDictionary()
-)
+_positions: MutableMapping[dist.ProcessGroup, ModelPosition] = weakref.WeakKeyDictionary()
 
 
 def position_in(groups: ParallelGroups | None, data: dist.ProcessGroup | None) -> ModelPosition:
@@ -169,19 +168,11 @@ def parallel_groups(
     names = communicators.backend_names(world).items()
     libraries = (kind for kind, name in names if communicators.abilities(name).waits_on_stream)
     device_type = next(libraries, "cpu")
-    mesh = init_device_mesh(
-        device_type, (pipeline, data, tensor), mesh_dim_names=("pipeline", "data", "tensor")
-    )
-    experts = init_device_mesh(
-        device_type,
-        (pipeline, data // expert, expert, tensor),
-        mesh_dim_names=("pipeline", "expert_data", "expert", "tensor"),
-    )
-    return ParallelGroups(
-        mesh=mesh,
-        data=mesh.get_group("data"),
-        tensor=mesh.get_group("tensor"),
-        pipeline=mesh.get_group("pipeline"),
-        expert=experts.get_group("expert"),
-        expert_data=experts.get_group("expert_data"),
-    )
+
+    def mesh_of(**dims: int) -> DeviceMesh:
+        return init_device_mesh(device_type, tuple(dims.values()), mesh_dim_names=tuple(dims))
+
+    mesh = mesh_of(pipeline=pipeline, data=data, tensor=tensor)
+    experts = mesh_of(pipeline=pipeline, expert_data=data // expert, expert=expert, tensor=tensor)
+    groups = {axis: (mesh if axis in _AXES[:3] else experts).get_group(axis) for axis in _AXES}
+    return ParallelGroups(mesh=mesh, **groups)

@@ -67,9 +67,10 @@ class StallMonitor:
         """Does not wait: the sync may yet finish, and _blame() reports the store if it does not."""
         if self._signed_in != sync and (self._signing_in is None or self._signing_in.done()):
             self._signed_in = sync
-            self._signing_in = store_requests.send(
-                lambda: self._store.set(str(self._rank), str(sync))
-            )
+            self._signing_in = store_requests.send(functools.partial(self._post, sync))
+
+    def _post(self, sync: int) -> None:
+        self._store.set(str(self._rank), str(sync))
 
     def _missing(self, sync: int, seconds: float) -> list[int]:
         """The others may have been told of the failure later than this rank, and get `seconds`."""
@@ -86,11 +87,9 @@ class StallMonitor:
         seconds = 1.5 * grace + _REQUEST_SECONDS * len(self._members)
 
         def find_missing() -> list[int] | None:
-            self._store.set(str(self._rank), str(sync))
-            look_up = functools.partial(self._missing, sync, grace)
-            return store_requests.look_up_once(
-                self._store, f"missing from {sync}", look_up, seconds
-            )
+            self._post(sync)
+            key, look_up = f"missing from {sync}", functools.partial(self._missing, sync, grace)
+            return store_requests.look_up_once(self._store, key, look_up, seconds)
 
         try:
             missing = store_requests.ask(find_missing, seconds + grace / 2)

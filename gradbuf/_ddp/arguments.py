@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from gradbuf._buffers.inventory import Selection, expert_names
-from gradbuf._comm.parallel import ParallelGroups
+from gradbuf._buffers import Selection, expert_names
+from gradbuf._comm import ParallelGroups
 from gradbuf._errors import as_flag
 from gradbuf.kernels.grad_kernel import DTYPES
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 _Device = int | str | torch.device
 

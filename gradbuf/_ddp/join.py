@@ -18,10 +18,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from gradbuf import _C
-from gradbuf._comm import stall
-from gradbuf._comm.rendezvous import meet
-from gradbuf._engine import registry
-from gradbuf._engine.engine import Engine
+from gradbuf._comm import meet, stall
+from gradbuf._engine import Engine, registry
 from gradbuf._errors import warn
 from gradbuf._torch import join_config_of, map_plain_tensors
 

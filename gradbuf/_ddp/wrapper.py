@@ -6,31 +6,30 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.device_mesh import DeviceMesh
 
 from gradbuf import _torch
-from gradbuf._buffers.inventory import Inventory, Selection, all_names, ignored_by_torch, names_of
-from gradbuf._buffers.layout import BucketCaps
-from gradbuf._comm import stall
-from gradbuf._comm.hook import CommHook, Hook, hook_name
-from gradbuf._comm.parallel import ModelPosition, ParallelGroups, position_in
-from gradbuf._comm.rendezvous import meet
+from gradbuf._buffers import BucketCaps, Inventory, Selection, all_names, ignored_by_torch, names_of
+from gradbuf._comm import (
+    CommHook,
+    Hook,
+    ModelPosition,
+    ParallelGroups,
+    hook_name,
+    meet,
+    position_in,
+)
 from gradbuf._ddp import arguments
 from gradbuf._ddp.join import GradbufJoinHook, check_can_join, throws_early
-from gradbuf._engine import creation
-from gradbuf._engine.engine import Settings
-from gradbuf._engine.group import EngineGroup, finish
-from gradbuf._engine.report import Report, report
+from gradbuf._engine import EngineGroup, Report, Settings, creation, finish, make_report
 from gradbuf._errors import as_flag
 from gradbuf._torch import patches
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 
 def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -49,8 +48,7 @@ def _finish_stage(module: nn.Module) -> None:
     group = vars(module).get("_engine_group")
     if isinstance(group, EngineGroup) and not group.closed:
         if group.dense.reducer.sync_next_backward:
-            with stall.during("the schedule's step()"):
-                finish(group.engines)
+            finish(group.engines, "the schedule's step()")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,7 +264,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Describes the last sync on this rank. On a GPU, waits for it to finish."""
         if not self._engine_group.engines:
             raise RuntimeError("gradbuf: this copy of a wrapper has not been trained yet.")
-        return report(self._engine_group.engines)
+        return make_report(self._engine_group.engines)
 
     def register_comm_hook(self, state: object, hook: Hook) -> None:
         """Has `hook` reduce each bucket, as in torch. All ranks call it, once."""

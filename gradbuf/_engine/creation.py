@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from gradbuf import _build
-from gradbuf._buffers.inventory import Inventory
-from gradbuf._comm.context import CommContext, check_group
-from gradbuf._comm.rendezvous import meet
+from gradbuf._buffers import Inventory
+from gradbuf._comm import CommContext, check_group, meet
 from gradbuf._engine import stock_steps
 from gradbuf._engine.engine import Engine, Settings, shared_error
 from gradbuf._engine.group import EngineGroup

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 import torch
 
 from gradbuf import _C
-from gradbuf._buffers.grads import GradBuffer
-from gradbuf._buffers.inventory import Entry, Inventory, check_gradient_comes_in_time
-from gradbuf._buffers.layout import Layout
-from gradbuf._buffers.sharded_grad import ShardedGrad
-from gradbuf._buffers.weights import WeightBuffer
-from gradbuf._comm.context import CommContext
-from gradbuf._comm.hook import CommHook
-from gradbuf._comm.parallel import ModelPosition
+from gradbuf._buffers import (
+    Entry,
+    GradBuffer,
+    Inventory,
+    Layout,
+    ShardedGrad,
+    WeightBuffer,
+    check_gradient_comes_in_time,
+)
+from gradbuf._comm import CommContext, CommHook, ModelPosition
 from gradbuf._engine import registry
 from gradbuf._engine.callbacks import ReducerCallbacks
 from gradbuf._engine.group import EngineGroup

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from gradbuf._engine.engine import Engine
 
 
-def finish(engines: Sequence[Engine]) -> bool:
+def finish(engines: Sequence[Engine], call: str) -> bool:
     """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined."""
     for engine in engines:
         engine.comm.follow_timeout()
     dense = (engine for engine in engines if not engine.settings.experts)
-    return _C.Sequencer.finish([(engine.comm.sequencer, engine.reducer) for engine in dense])
+    with stall.during(call):
+        return _C.Sequencer.finish([(engine.comm.sequencer, engine.reducer) for engine in dense])
 
 
 @dataclass
@@ -88,8 +89,7 @@ class EngineGroup:
     def finish_sync(self) -> None:
         skip, self._abort.skip_finish = self.aborted and self._abort.skip_finish, False
         if self.engines and not skip:
-            with stall.during("finish_grad_sync()"):
-                finish(self.engines)
+            finish(self.engines, "finish_grad_sync()")
             self._abort.skip_finish = False
 
     def zero(self) -> None:

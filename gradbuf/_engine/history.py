@@ -6,7 +6,7 @@ A step that reduces is collective, so it goes only by evidence that all ranks ha
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch.optim import Optimizer
 
@@ -14,11 +14,11 @@ from gradbuf import _C
 from gradbuf._engine.registry import params_of
 
 
-@dataclass(frozen=True)
-class _Counts:
+class _Counts(NamedTuple):
     backwards: int
+    other_syncs: int
+    """The syncs that no stock optimizer's step has made."""
     syncs: int
-    syncs_by_steps: int
 
 
 class StepHistory:
@@ -31,7 +31,8 @@ class StepHistory:
         self._assigning: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def _now(self) -> _Counts:
-        return _Counts(self._reducer.backwards, self._reducer.syncs, self._syncs_by_steps)
+        syncs = self._reducer.syncs
+        return _Counts(self._reducer.backwards, syncs - self._syncs_by_steps, syncs)
 
     def note(self, optimizer: Optimizer) -> None:
         self._last[optimizer] = self._now()
@@ -62,10 +63,7 @@ class StepHistory:
             # A rank that has nothing to assign this time must still take part.
             unreduced = grads.present and not grads.left_local
             return grads.assigned or unreduced or optimizer in self._assigning
-        only_steps_synced = then is not None and (
-            now.backwards == then.backwards
-            and now.syncs - now.syncs_by_steps == then.syncs - then.syncs_by_steps
-        )
+        only_steps_synced = then is not None and then._replace(syncs=now.syncs) == now
         if not only_steps_synced:
             self._assigning.discard(optimizer)
         return grads.assigned or (only_steps_synced and grads.changed)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from gradbuf import _C
 from gradbuf._engine.engine import Engine
 
 _MIB = 2**20
@@ -67,53 +69,39 @@ def _abridged(names: tuple[str, ...], most: int = 4) -> str:
     return ", ".join(names[:most]) + more or "none"
 
 
-def report(engines: Sequence[Engine]) -> Report:
+def _buckets(engine: Engine, record: _C.SyncRecord, first: int) -> Iterator[BucketReport]:
+    entries, layouts, launched = engine.inventory.entries, engine.buffer.buckets, record.buckets
+    # Buckets that were added since the last sync come last.
+    positions = [*(bucket.position for bucket in launched), *[math.inf] * len(layouts)]
+    for index in sorted(range(len(layouts)), key=positions.__getitem__):
+        bucket = launched[index] if index < len(launched) else None
+        held_by = None if bucket is None else bucket.held_by
+        yield BucketReport(
+            index=first + index,
+            parameters=tuple(entries[slot].name for slot in layouts[index].slots),
+            nbytes=4 * layouts[index].numel,
+            left_early=bucket is not None and bucket.left_early,
+            held_back_by=None if held_by is None else entries[held_by].name,
+        )
+
+
+def make_report(engines: Sequence[Engine]) -> Report:
     """A wrapper's experts follow its other parameters."""
-    dense, *others = map(_report_one, engines)
-    for experts in others:
-        first = len(dense.buckets)
-        renumbered = (replace(b, index=first + b.index) for b in experts.buckets)
-        summed = ("unused", "late", "kernel_launches", "collectives", "buffer_bytes", "cast_bytes")
-        dense = replace(
-            dense,
-            buckets=(*dense.buckets, *renumbered),
-            exposed_ms=max(dense.exposed_ms, experts.exposed_ms),
-            **{field: getattr(dense, field) + getattr(experts, field) for field in summed},
-        )
-    return dense
-
-
-def _report_one(engine: Engine) -> Report:
-    record = engine.comm.sequencer.record(engine.reducer)
-    names = [entry.name for entry in engine.inventory.entries]
-    launched = dict(enumerate(record.buckets))
-    buckets = []
-    for index, layout in enumerate(engine.buffer.buckets):
-        held_by = launched[index].held_by if index in launched else None
-        buckets.append(
-            BucketReport(
-                index=index,
-                parameters=tuple(names[slot] for slot in layout.slots),
-                nbytes=4 * layout.numel,
-                left_early=index in launched and launched[index].left_early,
-                held_back_by=None if held_by is None else names[held_by],
-            )
-        )
-    positions = {index: bucket.position for index, bucket in launched.items()}
-    buckets.sort(key=lambda b: positions.get(b.index, len(names) + b.index))
-    grads = (entry.param.grad for entry in engine.buffer.placed)
+    records = {engine: engine.comm.sequencer.record(engine.reducer) for engine in engines}
+    buckets: list[BucketReport] = []
+    for engine, record in records.items():
+        buckets.extend(_buckets(engine, record, first=len(buckets)))
+    grads = ((e.buffer, entry.param.grad) for e in engines for entry in e.buffer.placed)
     return Report(
-        kernel=engine.grad_kernel.name,
-        world_size=engine.comm.world,
-        syncs=record.syncs,
+        kernel=engines[0].grad_kernel.name,
+        world_size=engines[0].comm.world,
+        syncs=records[engines[0]].syncs,
         buckets=tuple(buckets),
-        unused=tuple(names[slot] for slot in record.unused),
-        late=tuple(names[slot] for slot in record.late),
-        exposed_ms=record.exposed_ms(),
-        kernel_launches=record.launches,
-        collectives=record.collectives,
-        buffer_bytes=sum(segment.nbytes for segment in engine.buffer.segments),
-        cast_bytes=sum(
-            grad.nbytes for grad in grads if grad is not None and not engine.buffer.holds(grad)
-        ),
+        unused=tuple(e.inventory.entries[slot].name for e in engines for slot in records[e].unused),
+        late=tuple(e.inventory.entries[slot].name for e in engines for slot in records[e].late),
+        exposed_ms=max(record.exposed_ms() for record in records.values()),
+        kernel_launches=sum(record.launches for record in records.values()),
+        collectives=sum(record.collectives for record in records.values()),
+        buffer_bytes=sum(segment.nbytes for e in engines for segment in e.buffer.segments),
+        cast_bytes=sum(g.nbytes for buffer, g in grads if g is not None and not buffer.holds(g)),
     )

@@ -13,7 +13,6 @@ from torch.optim.optimizer import (
 )
 
 from gradbuf import _torch
-from gradbuf._comm import stall
 from gradbuf._engine import registry
 from gradbuf._engine.engine import Engine
 from gradbuf._engine.group import finish
@@ -45,8 +44,7 @@ def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
         syncs = {engine: engine.reducer.syncs for engine in owing}
         for engine in syncs:
             engine.group.force_sync()
-        with stall.during("optimizer.step() with gradients that were assigned to .grad"):
-            finish(list(syncs))
+        finish(list(syncs), "optimizer.step() with gradients that were assigned to .grad")
         for engine, before in syncs.items():
             engine.steps.note_syncs(optimizer, engine.reducer.syncs - before)
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel
 from gradbuf.integrations import _lightning_shared, _routing
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._interface import gradients_of, whole_state
 
 
 class GradbufFabricStrategy(DDPStrategy):
@@ -31,9 +31,9 @@ class GradbufFabricStrategy(DDPStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if optimizer not in self._live_optimizers():
             self._optimizers = (*self._optimizers, weakref.ref(optimizer))
-        if isinstance(optimizer, MainGradOptimizer):
+        if gradients := gradients_of(optimizer):
             _lightning_shared.route_scaler(self.precision)
-            if optimizer.scaler.is_enabled():
+            if gradients.scale.enabled:
                 # Fabric forbids loss.backward() once a strategy has a backward() of its own.
                 self.__dict__["backward"] = self._scaled_backward
         return super().setup_optimizer(optimizer)
@@ -53,7 +53,7 @@ class GradbufFabricStrategy(DDPStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> torch.Tensor:
-        if not isinstance(optimizer, MainGradOptimizer):
+        if not gradients_of(optimizer):
             return super().clip_gradients_norm(
                 module, optimizer, max_norm, norm_type, error_if_nonfinite
             )
@@ -70,12 +70,12 @@ class GradbufFabricStrategy(DDPStrategy):
     def clip_gradients_value(
         self, module: nn.Module, optimizer: Optimizer, clip_val: float
     ) -> None:
-        if not isinstance(optimizer, MainGradOptimizer):
+        if not gradients_of(optimizer):
             return super().clip_gradients_value(module, optimizer, clip_val)
         params = _lightning_shared.params_to_clip(self.precision, optimizer)
         _routing.clip_by_value([optimizer], params, clip_val)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if isinstance(optimizer, MainGradOptimizer):
-            return _routing.whole_state(optimizer)
+        if gradients_of(optimizer):
+            return whole_state(optimizer)
         return super().get_optimizer_state(optimizer)

@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
 from gradbuf.integrations import _lightning_shared, _routing
-from gradbuf.optim._base import gradients_of
-from gradbuf.optim._stored import whole_state_after_close
+from gradbuf.optim._interface import (
+    gradients_of,
+    whole_state,
+)
 
 _CLIPS: dict[str, Callable[..., object]] = {
     "clip_grad_by_norm": functools.partial(_routing.clip_by_norm, return_norm=False),
@@ -105,10 +107,8 @@ class GradbufStrategy(DDPStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if (gradients := gradients_of(optimizer)) is None:
             return super().optimizer_state(optimizer)
-        bare: Any = gradients.binding.optimizer
-        if gradients.sharded and not isinstance(self.model, DistributedDataParallel):
-            return whole_state_after_close(bare)
-        return _routing.whole_state(bare)
+        closed = not isinstance(self.model, DistributedDataParallel)
+        return whole_state(gradients.binding.optimizer, wrapper_closed=closed)
 
     def teardown(self) -> None:
         while self._undo_routing:

@@ -15,11 +15,9 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from gradbuf import _torch
-from gradbuf._engine.engine import Engine
-from gradbuf._engine.registry import owner_of
-from gradbuf.optim._base import MainGradOptimizer, gradients_of, is_sharded
+from gradbuf._engine import Engine, owner_of
 from gradbuf.optim._decision import clip_factor
-from gradbuf.optim._gradients import StepGradients
+from gradbuf.optim._interface import StepGradients, gradients_of
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
@@ -142,13 +140,6 @@ def scale_loss(optimizers: Iterable[Optimizer], loss: torch.Tensor) -> torch.Ten
             "fp16 mixed precision."
         )
     return scaling[0].scale_for_framework(loss) if scaling else loss
-
-
-def whole_state(optimizer: Optimizer) -> dict[str, Any]:
-    """A state_dict() that one rank can save for all. Collective if the optimizer is sharded."""
-    if isinstance(optimizer, MainGradOptimizer) and is_sharded(optimizer):
-        return optimizer.full_state_dict()
-    return optimizer.state_dict()
 
 
 class FrameworkScaler(torch.amp.GradScaler):

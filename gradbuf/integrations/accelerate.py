@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
 from gradbuf.integrations import _frameworks, _routing
-from gradbuf.optim._base import gradients_of
+from gradbuf.optim._interface import gradients_of, whole_state
 
 _frameworks.require("accelerate", (1, 16), (2,), "accelerate")
 
@@ -237,7 +237,7 @@ class Accelerator(accelerate.Accelerator):
         ours = [o for o in self._optimizers if isinstance(o, _PreparedOptimizer)]
         try:
             for prepared in ours:
-                prepared._whole_state = _routing.whole_state(prepared.optimizer)
+                prepared._whole_state = whole_state(prepared.optimizer)
             yield
         finally:
             for prepared in ours:

@@ -148,15 +148,3 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._binding.held, self._gradients.skips = held, Skips(skipped_steps, scale.dynamic)
         self.scaler._gradients = weakref.ref(self._gradients)  # noqa: SLF001
         registry.optimizers[next(_numbers)] = self
-
-
-def gradients_of(optimizer: object) -> StepGradients | None:
-    """The way in for adapters and checkpoints. None unless the optimizer is gradbuf's.
-
-    Lightning's wrappers pass for gradbuf's, and `.binding.optimizer` is then the real one.
-    """
-    return optimizer._gradients if isinstance(optimizer, MainGradOptimizer) else None  # noqa: SLF001
-
-
-def is_sharded(optimizer: object) -> bool:
-    return (gradients := gradients_of(optimizer)) is not None and gradients.sharded

@@ -14,10 +14,8 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from gradbuf import _devices
-from gradbuf._buffers.aliasing import check_unshared_memory
-from gradbuf._buffers.shard import Shard
-from gradbuf._engine import registry
-from gradbuf._engine.engine import Engine
+from gradbuf._buffers import Shard, check_unshared_memory
+from gradbuf._engine import Engine, registry
 from gradbuf._errors import as_flag, warn
 from gradbuf.optim import _fingerprint, _state
 from gradbuf.optim._loss_scale import LossScale

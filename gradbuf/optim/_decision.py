@@ -12,16 +12,20 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from gradbuf._engine.engine import Engine
+from gradbuf._engine import Engine
 from gradbuf.kernels import step_kernels
-from gradbuf.optim import _model_parts, _scalings
+from gradbuf.optim import _fingerprint, _scalings
+from gradbuf.optim._loss_scale import ScaleState
 from gradbuf.optim._state import LocalParam
+
+# The squared sum of 2^14 ranks' checksums is then exact in float64.
+_CHECKSUMS = 2**12
 
 Tokens = int | float | torch.Tensor | None
 
 
 class _Field(enum.IntEnum):
-    """The start of the summed message. Each stage's token count follows, then _model_parts'."""
+    """The start of the summed message. Each stage's token count follows, then model_part()."""
 
     SQUARES = 0
     ZEROS = 1
@@ -135,8 +139,11 @@ def decide(
     counts, parts = message[_Field.TOKENS :].tensor_split([position.pipeline[1]])
     refused = (message[_Field.REFUSED] != 0).long()
     if position.splits_model:
-        refused = refused.masked_fill(_model_parts.never_scaled(parts), Refusal.NEVER_SCALED)
-        refused = refused.masked_fill(_model_parts.differ(parts), Refusal.PARTS_DIFFER)
+        never_scaled = (parts[0] > 0) & (parts[1] == 0)
+        count, total, squares = parts[2:].view(-1, 3).unbind(1)
+        differ = (count * squares != total * total).any()
+        refused = refused.masked_fill(never_scaled, Refusal.NEVER_SCALED)
+        refused = refused.masked_fill(differ, Refusal.PARTS_DIFFER)
     # The gradient is a mean over the data-parallel ranks of sums over their tokens. All ranks of a
     # tensor group count the same tokens, and so does each stage that counts any.
     tokens = counts.amax() / position.tensor[1]
@@ -149,3 +156,21 @@ def decide(
     return StepDecision(
         finite & whole, ~finite & whole, refused, norm, message[_Field.ZEROS], factor.float()
     )
+
+
+def _moments(fingerprint: list[str]) -> list[int]:
+    checksum = _fingerprint.checksum(fingerprint) % _CHECKSUMS
+    return [1, checksum, checksum**2]
+
+
+def model_part(
+    engine: Engine, scale: ScaleState, settings: list[str], needs_scaling: bool, has_scaled: bool
+) -> torch.Tensor:
+    """All parts of a split model need one loss scale, and a stage's ranks the same `settings`.
+
+    The ranks sum (1, c, c * c) for a checksum c. The sums show a variance unless every c is equal.
+    """
+    stage, stages = engine.settings.position.pipeline
+    values = [needs_scaling, has_scaled, *_moments([repr(scale.setting)])]
+    values += [0, 0, 0] * stage + _moments(settings) + [0, 0, 0] * (stages - 1 - stage)
+    return step_kernels.upload(values, torch.float64, engine.inventory.device)

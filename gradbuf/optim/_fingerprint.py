@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradbuf._engine.registry import owner_of
+from gradbuf._engine import owner_of
 
 BUILDING = "build the optimizer"
 # Settings of a group that choose an implementation. They belong to the optimizer, not to the run.

@@ -8,10 +8,9 @@ import torch
 
 from gradbuf import _torch
 from gradbuf._comm import stall
-from gradbuf._engine.engine import Engine
-from gradbuf._engine.group import finish
+from gradbuf._engine import Engine, finish
 from gradbuf._errors import cause_of
-from gradbuf.optim import _decision, _model_parts, _scalings
+from gradbuf.optim import _decision, _scalings
 from gradbuf.optim._binding import Binding, EngineCounts
 from gradbuf.optim._decision import StepDecision, Tokens
 from gradbuf.optim._loss_scale import ScaleState
@@ -221,8 +220,7 @@ class StepGradients:
         if not self.follows_abort():
             for engine in binding.engines:
                 engine.reducer.sync_next_backward |= engine.steps.owes_sync(binding.optimizer)
-            with stall.during(call):
-                joined = finish(binding.engines)
+            joined = finish(binding.engines, call)
         aborted = self.follows_abort()
         if not self._alone(aborted) and self.bind() and not aborted:
             # A 16-bit `.grad` that stayed would later undo what is now done to `main_grad`.
@@ -295,4 +293,4 @@ class StepGradients:
         settings += binding.settings_without_names()
         needs_scaling = scale.enabled and any(map(self._had_backward, binding.engines))
         has_scaled = any(_scalings.ever_scaled(scale, engine) for engine in binding.engines)
-        return _model_parts.message(widest, scale, settings, needs_scaling, has_scaled)
+        return _decision.model_part(widest, scale, settings, needs_scaling, has_scaled)

@@ -17,13 +17,13 @@ from gradbuf import _torch
 from gradbuf._errors import as_flag
 from gradbuf._torch import tree_leaves, tree_map
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _fingerprint, _methods, _packages, _proxies, _state
+from gradbuf.optim import _fingerprint, _inner, _state
 from gradbuf.optim._base import MainGradOptimizer
 from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import StepDecision, Tokens
 from gradbuf.optim._gradients import Work
+from gradbuf.optim._inner import MasterProxy
 from gradbuf.optim._loss_scale import LossScale
-from gradbuf.optim._proxies import MasterProxy
 from gradbuf.optim._state import LocalParam
 
 # These treat each element by itself, so a shard gets the update that the whole would.
@@ -57,7 +57,7 @@ def _check_inner(inner: object, shard: bool, elementwise: bool) -> None:
             f"gradbuf: MixedPrecisionOptimizer cannot run {name}, whose step() needs arguments "
             f"({error}). Use a variant that steps from the gradients alone."
         ) from None
-    if shard and _packages.quantizes_in_blocks(inner):
+    if shard and _inner.quantizes_in_blocks(inner):
         raise ValueError(
             f"gradbuf: {name} quantizes its state in blocks, so it does not treat each element by "
             "itself, and the ranks' slices could not be joined or cut anew. Use it without "
@@ -128,9 +128,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             on_device = self._counters_on_device(group)
             for param in group["params"]:
                 if state := inner.state.get(param):
-                    self.state[param] = _state.converted(
-                        state, param, None, None, on_device, copy=False, to_fp32=True
-                    )
+                    converted = _state.converted(state, param, None, None, on_device, to_fp32=True)
+                    self.state[param] = converted
         self._claim_inners()
 
     def _claim_inners(self) -> None:
@@ -138,7 +137,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         # What the inner optimizers see for each parameter. They may keep these as keys.
         self._proxy_tensors: dict[torch.Tensor, torch.Tensor] = {}
         for inner in self._inners:
-            for name in _methods.added_by(inner):
+            for name in _inner.added_methods(inner):
                 vars(inner).setdefault(name, functools.partial(_call_on_masters, inner, name))
             # What is left belongs to no parameter, as a step count of the whole optimizer may.
             for param in self._binding.params():
@@ -151,10 +150,10 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """An inner optimizer's own method. If several have it, their results come as a list."""
         inners = () if name.startswith("_") else vars(self).get("_inners", ())
-        methods = [getattr(inner, name) for inner in inners if name in _methods.added_by(inner)]
+        methods = [getattr(inner, name) for inner in inners if name in _inner.added_methods(inner)]
         if not methods:
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return methods[0] if len(methods) == 1 else functools.partial(_methods.call_all, methods)
+        return methods[0] if len(methods) == 1 else functools.partial(_inner.call_all, methods)
 
     def _call_inner(
         self, inner: optim.Optimizer, name: str, method: Callable[..., Any], args: Any, kwargs: Any
@@ -175,7 +174,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 return tree_map(lambda leaf: params.get(id(leaf), leaf), result)
             return result
 
-        return _methods.call_within(functools.partial(self._show_to_method, name), call)
+        return _inner.call_within(functools.partial(self._show_to_method, name), call)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("_inners", "_group_owners", "_building")
@@ -212,7 +211,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         return self._group_owners[list(map(id, self.param_groups)).index(id(group))]
 
     def _unpacked(self, group: dict[str, Any], state: dict[Any, Any]) -> dict[Any, Any]:
-        return _packages.unpacked(self._owner_of(group), state)
+        return _inner.unpacked(self._owner_of(group), state)
 
     def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
         inner = self._owner_of(group)
@@ -292,7 +291,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         try:
             with contextlib.ExitStack() as stack:
                 for inner in self._inners:
-                    stack.enter_context(_packages.overrides_carried(inner, proxies))
+                    stack.enter_context(_inner.overrides_carried(inner, proxies))
                 stack.enter_context(self._show_masters(proxies))
                 for inner in self._inners:
                     inner.step()
@@ -333,7 +332,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             yield
         finally:
             self._showing = False
-            _proxies.end(proxies, self._inners)
+            _inner.end_proxies(proxies, self._inners)
             for (group, _), params in zip(groups, originals, strict=True):
                 group["params"] = params
             for proxy, inner in shown:
@@ -356,7 +355,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             local_params = self._prepare_shards()
             params = (p for p in self._binding.params() if p.requires_grad or self.state.get(p))
             proxies = [self._proxy_for_method(param, local_params.get(param)) for param in params]
-            writes = _methods.Writes()
+            writes = _inner.Writes()
             try:
                 with self._show_masters(proxies), torch.set_grad_enabled(grad_enabled), writes:
                     yield
@@ -393,10 +392,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     def _proxy_for_method(self, param: torch.Tensor, local: LocalParam | None) -> MasterProxy:
         """Needs no gradient buffer, which may be released, and no wrapper yet."""
         state = self.state.get(param, {})
-        if local is None and state:
-            _state.check_shard(
-                "a parameter that is not wrapped", self._binding.held.get(param), None
-            )
+        if local is None:
+            _state.check_shard("a parameter that is not wrapped", self._held_of(param), None)
         master = weight = (param if local is None else local.weight).detach()
         if weight.dtype in _NARROW and _state.MASTER in state:
             master = state[_state.MASTER].copy_(_state.merged(state[_state.MASTER], weight))

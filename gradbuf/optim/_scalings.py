@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gradbuf import _torch
-from gradbuf._engine.engine import Engine
-from gradbuf._engine.registry import live
+from gradbuf._engine import Engine, live
 from gradbuf.optim._loss_scale import ScaleState
 
 # More than any step has microbatches.
@@ -94,7 +93,7 @@ def check(scale: ScaleState, engine: Engine, params: Iterable[torch.Tensor], sin
             "Use one optimizer for one loss, with several groups or, in "
             "MixedPrecisionOptimizer, a list of optimizers."
         )
-    # Which stage of a pipeline has the loss depends on the schedule; see _model_parts.py.
+    # Which stage of a pipeline has the loss depends on the schedule; see model_part().
     has_loss = engine.settings.position.pipeline[1] == 1
     if scale.enabled and has_loss and not ever_scaled(scale, engine):
         raise RuntimeError(f"gradbuf: {NEVER_SCALED}")

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from gradbuf import _C
-from gradbuf._buffers.aliasing import is_dense
-from gradbuf._buffers.shard import Shard
-from gradbuf._engine.engine import Engine
+from gradbuf._buffers import Shard, is_dense
+from gradbuf._engine import Engine
 from gradbuf._torch import map_plain_tensors, tree_leaves, tree_map_only
 from gradbuf.kernels.grad_kernel import DTYPES
 
@@ -152,13 +151,9 @@ def is_per_element(key: object, value: object, param: torch.Tensor, held: Shard 
 
 def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
     """Whether a kernel can take it beside the gradient."""
-    return (
-        value is not None
-        and value.dtype is grad.dtype
-        and value.shape == grad.shape
-        and value.stride() == grad.stride()
-        and value.device == grad.device
-    )
+    if value is None or value.dtype is not grad.dtype or value.device != grad.device:
+        return False
+    return value.shape == grad.shape and value.stride() == grad.stride()
 
 
 def master_of(local: LocalParam, state: dict[Any, Any]) -> torch.Tensor | None:
@@ -184,8 +179,7 @@ def dense_weight(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def check_shard(name: str, held: Shard | None, wanted: Shard | None) -> None:
-    if held not in (None, wanted):
-        assert held is not None
+    if held is not None and held != wanted:
         needed = "all of it" if wanted is None else f"elements {wanted.start} to {wanted.stop}"
         raise ValueError(
             f"gradbuf: the optimizer state of {name} is a slice, elements {held.start} to "
@@ -210,8 +204,8 @@ def converted(
     wanted: Shard | None,
     counters_on_device: bool,
     *,
-    copy: bool,
-    to_fp32: bool,
+    copy: bool = False,
+    to_fp32: bool = False,
 ) -> dict[Any, Any]:
     """Returns the state on the parameter's device, cut down to `wanted` if it is whole.
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from gradbuf._buffers.shard import Shard
-from gradbuf._comm.rendezvous import Rendezvous, meet
+from gradbuf._buffers import Shard
+from gradbuf._comm import Rendezvous, meet
 from gradbuf._errors import warn
 from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
 from gradbuf.optim import _fingerprint, _state
@@ -72,13 +72,11 @@ class StoredOptimizer(torch.optim.Optimizer):
         """Cuts whole state down to this rank's shard. It was loaded before there was one."""
         param, held = local.param, self._held_of(local.param)
         _state.check_shard(f"'{local.name}'", held, local.shard)
-        if param in self.state:
-            state, on_device = self.state[param], self._counters_on_device(group)
+        if (state := self.state.get(param)) is not None:
             if held != local.shard:
                 _state.check_cuttable(f"'{local.name}'", state)
-            self.state[param] = _state.converted(
-                state, param, held, local.shard, on_device, copy=False, to_fp32=False
-            )
+            on_device = self._counters_on_device(group)
+            self.state[param] = _state.converted(state, param, held, local.shard, on_device)
         self._binding.held.pop(param, None)
         if local.shard is not None:
             self._binding.held[param] = local.shard
@@ -307,16 +305,3 @@ class StoredOptimizer(torch.optim.Optimizer):
                     self._check_state(name, state, shape)
                     found.append((param, group, state, held))
         return found
-
-
-def whole_state_after_close(optimizer: StoredOptimizer) -> dict[str, Any]:
-    """full_state_dict() without binding anew, which would forget a closed wrapper's shards."""
-    return optimizer._made_whole(optimizer.state_dict(), masters=True)  # noqa: SLF001
-
-
-def check_loadable(optimizer: StoredOptimizer, saved: dict[str, Any]) -> None:
-    optimizer._match(saved)  # noqa: SLF001
-
-
-def undone_on_error(optimizer: StoredOptimizer) -> contextlib.AbstractContextManager[None]:
-    return optimizer._undone_on_error()  # noqa: SLF001

@@ -40,7 +40,7 @@ def test_triton_is_chosen_only_for_a_device_that_it_serves(device):
 @on_ranks(2)
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
 def test_training_through_other_kernels_than_the_tests_usual_ones(rank, kernels):
-    chosen = step_kernels.Reference() if kernels == "reference" else step_kernels.triton()
+    chosen = step_kernels.StepKernels() if kernels == "reference" else step_kernels.triton()
     with mock.patch.object(step_kernels, "select", lambda device: chosen):
         pair = Lockstep(rank, Stack(2, torch.bfloat16), fused, setup=kernels, shard=True)
         for step in range(2):

@@ -51,7 +51,7 @@ def assert_adamw_matches(rank, kernels, dtype, sizes, proceed=1.0):
     coefficients = rank.randn(len(actual), 8).sigmoid()
     flag = torch.tensor(proceed, device=rank.device)
     kernels.adamw(actual, coefficients, flag)
-    step_kernels.Reference().adamw(expected, coefficients, flag)
+    step_kernels.StepKernels().adamw(expected, coefficients, flag)
     frames = [[tensor._base for row in rows for tensor in row] for rows in (actual, expected)]
     assert_identical(*frames)
     return actual
@@ -81,7 +81,7 @@ def test_norm_at_every_size_and_alignment(rank, kernel):
     for chosen in (grads, *([grad] for grad in grads)):
         actual, expected = (
             kernels.norm(chosen, factor),
-            step_kernels.Reference().norm(chosen, factor),
+            step_kernels.StepKernels().norm(chosen, factor),
         )
         # A block's sum passes through at most 200 fp32 additions, whose errors mostly cancel.
         torch.testing.assert_close(actual[0], expected[0], rtol=1e-6, atol=0)
@@ -136,7 +136,7 @@ def test_the_whole_optimizer_drives_the_triton_kernels(rank, shard):
 
 @on_ranks(1)
 def test_a_faulty_kernel_warns_once_and_gives_way_to_the_reference(rank):
-    broken = mock.Mock(wraps=step_kernels.Reference(), adamw=mock.Mock())
+    broken = mock.Mock(wraps=step_kernels.StepKernels(), adamw=mock.Mock())
     step_kernels.select.cache_clear()
     try:
         with mock.patch.object(step_kernels, "native", lambda device: broken):

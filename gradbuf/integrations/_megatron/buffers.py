@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradbuf._buffers.inventory import Inventory
-from gradbuf._engine.engine import Engine
+from gradbuf._buffers import Inventory
+from gradbuf._engine import Engine
 from gradbuf.integrations._megatron.layout import CoreBucket, Kind
 
 

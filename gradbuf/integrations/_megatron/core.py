@@ -13,10 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf._buffers.inventory import Inventory, all_names, expert_names
+from gradbuf._buffers import Inventory, all_names, expert_names
 from gradbuf._ddp import arguments
-from gradbuf._engine import creation
-from gradbuf._engine.engine import Settings
+from gradbuf._engine import Settings, creation
 from gradbuf.integrations import _frameworks
 from gradbuf.integrations._megatron import buffers, options
 from gradbuf.integrations._megatron.gathers import Gathers

@@ -15,9 +15,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from gradbuf import _torch
-from gradbuf._comm.pending_gathers import Gather, PendingGathers, await_weights
-from gradbuf._engine.engine import Engine
-from gradbuf._engine.group import EngineGroup
+from gradbuf._comm import Gather, PendingGathers, await_weights
+from gradbuf._engine import Engine, EngineGroup
 from gradbuf.integrations._megatron.buffers import Bucket
 
 _Buckets = Sequence[tuple[Engine, Bucket]]

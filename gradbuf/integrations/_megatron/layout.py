@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradbuf._buffers.layout import BucketCaps, BucketLayout, round_up
+from gradbuf._buffers import BucketCaps, BucketLayout, round_up
 
 _PARAM_ALIGNMENT = 64
 _BUCKET_ALIGNMENT = 128

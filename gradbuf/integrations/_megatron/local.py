@@ -12,11 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 from gradbuf import _torch
-from gradbuf._buffers.inventory import Inventory, expert_names
-from gradbuf._buffers.layout import BucketLayout, round_up
+from gradbuf._buffers import BucketLayout, Inventory, expert_names, round_up
 from gradbuf._ddp import arguments
-from gradbuf._engine import creation
-from gradbuf._engine.engine import Settings
+from gradbuf._engine import Settings, creation
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
 
 # Where its generations keep their process groups.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gradbuf._buffers.inventory import check_gradient_comes_in_time
+from gradbuf._buffers import check_gradient_comes_in_time
 
 _HONOURED = {
     *("overlap_grad_reduce", "overlap_param_gather", "align_param_gather"),

@@ -9,11 +9,9 @@ import torch
 from torch import nn
 
 from gradbuf import _torch
-from gradbuf._buffers.inventory import all_names
-from gradbuf._comm.parallel import ModelPosition
-from gradbuf._engine.engine import Engine, Settings
-from gradbuf._engine.group import EngineGroup
-from gradbuf._engine.report import Report, report
+from gradbuf._buffers import all_names
+from gradbuf._comm import ModelPosition
+from gradbuf._engine import Engine, EngineGroup, Report, Settings, make_report
 
 # Megatron's layers and TransformerEngine's say under these names that they add into `main_grad`.
 _FUSION_SWITCHES = ("gradient_accumulation_fusion", "fuse_wgrad_accumulation")
@@ -92,7 +90,7 @@ class MegatronWrapper(nn.Module):
         """Describes the last sync on this rank."""
         if not self._engines():
             raise RuntimeError("gradbuf: this model has no parameters, so nothing is synced.")
-        return report(self._engines())
+        return make_report(self._engines())
 
     def state_dict(  # type: ignore[override]
         self, prefix: str = "", keep_vars: bool = False, destination: Any = None
