@@ -53,10 +53,8 @@ def check() -> bool:
     if not _passes("extension", _build_extension):
         return False
     gpus = _devices.accelerators()
-    results = [
-        _passes(str(device), functools.partial(_check_device, device))
-        for device in (torch.device("cpu"), *gpus)
-    ]
+    devices = (torch.device("cpu"), *gpus)
+    results = [_passes(str(device), functools.partial(_check_device, device)) for device in devices]
     if not gpus:
         print(f"{'gpu':<10} none")
     return all(results)

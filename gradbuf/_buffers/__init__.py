@@ -7,9 +7,7 @@ from gradbuf._buffers.inventory import (
     Inventory,
     Selection,
     all_names,
-    check_gradient_comes_in_time,
     expert_names,
-    ignored_by_torch,
     names_of,
 )
 from gradbuf._buffers.layout import BucketCaps, BucketLayout, Layout, round_up

@@ -34,14 +34,13 @@ class Entry:
                 f"float32, bfloat16 and float16. Convert or freeze it, or {_IGNORE_HINT}."
             )
 
-
-def check_gradient_comes_in_time(name: str, param: torch.Tensor) -> None:
-    """TransformerEngine marks the parameters whose gradient it computes after their hook."""
-    if param.requires_grad and getattr(param, "skip_backward_post_hook", False):
-        raise ValueError(
-            f"gradbuf: '{name}' has skip_backward_post_hook, so its layer would write its gradient "
-            "after the bucket has left. Build the layer without delay_wgrad_compute."
-        )
+    def check_gradient_comes_in_time(self) -> None:
+        """TransformerEngine marks the parameters whose gradient it computes after their hook."""
+        if self.param.requires_grad and getattr(self.param, "skip_backward_post_hook", False):
+            raise ValueError(
+                f"gradbuf: '{self.name}' has skip_backward_post_hook, so its layer would write its "
+                "gradient after the bucket has left. Build the layer without delay_wgrad_compute."
+            )
 
 
 def names_of(module: nn.Module, selection: Selection, argument: str) -> set[str]:
@@ -62,12 +61,6 @@ def names_of(module: nn.Module, selection: Selection, argument: str) -> set[str]
     return {name for name, tensor in named.items() if id(tensor) in chosen}
 
 
-def ignored_by_torch(module: nn.Module) -> set[str]:
-    # torch spells a parameter of the root module both 'weight' and '.weight'.
-    names = {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
-    return names_of(module, names & _named_tensors(module).keys(), "") if names else set()
-
-
 def expert_names(module: nn.Module, selection: Selection) -> set[str]:
     """The selected tensors, those with Megatron's mark, and the buffers of expert modules."""
     names = names_of(module, selection, "expert_params")
@@ -80,13 +73,13 @@ def expert_names(module: nn.Module, selection: Selection) -> set[str]:
     return names
 
 
-def all_names(module: nn.Module) -> set[str]:
-    return set(_named_tensors(module))
-
-
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     params = dict(module.named_parameters(remove_duplicate=False))
     return params | dict(module.named_buffers(remove_duplicate=False))
+
+
+def all_names(module: nn.Module) -> set[str]:
+    return set(_named_tensors(module))
 
 
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:

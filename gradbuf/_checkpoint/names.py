@@ -55,6 +55,5 @@ def algorithms(optimizer: torch.optim.Optimizer) -> list[str]:
         nearest = next(stock, torch.optim.Optimizer)
         return (type(owner) if nearest is torch.optim.Optimizer else nearest).__name__
 
-    if (gradients := gradients_of(optimizer)) and gradients.binding.group_owners:
-        return list(map(name, gradients.binding.group_owners))
-    return [name(optimizer)] * len(optimizer.param_groups)
+    ours, numbers = gradients_of(optimizer), range(len(optimizer.param_groups))
+    return [name(ours.binding.owner_of_group(n) if ours else optimizer) for n in numbers]

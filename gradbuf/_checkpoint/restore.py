@@ -17,10 +17,7 @@ from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.group import CheckpointGroup
 from gradbuf.optim import _fingerprint, _state
-from gradbuf.optim._interface import (
-    check_loadable,
-    gradients_of,
-)
+from gradbuf.optim._interface import check_loadable, gradients_of
 
 if TYPE_CHECKING:
     from gradbuf._checkpoint.storage import Reader

@@ -14,10 +14,6 @@ from gradbuf._comm.context import CommContext
 Hook = Callable[[Any, "dist.GradBucket"], "torch.futures.Future[torch.Tensor]"]
 
 
-def hook_name(hook: Hook) -> str:
-    return str(getattr(hook, "__qualname__", type(hook).__qualname__))
-
-
 class HookedTransfer:
     """A bucket in the hands of a comm hook. The extension polls it and waits for it."""
 
@@ -38,6 +34,9 @@ class HookedTransfer:
 
 class CommHook:
     def __init__(self, state: Any, hook: Hook, comm: CommContext) -> None:
+        if not callable(hook):
+            raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
+        self.name = str(getattr(hook, "__qualname__", type(hook).__qualname__))
         self._state = state
         self._hook = hook
         self._comm = comm
@@ -65,7 +64,7 @@ class CommHook:
         future = self._call(bucket)
         if not isinstance(future, _torch.Future):
             raise TypeError(
-                f"gradbuf: the comm hook {hook_name(self._hook)} returned {type(future).__name__}, "
+                f"gradbuf: the comm hook {self.name} returned {type(future).__name__}, "
                 "not a torch.futures.Future."
             )
         return HookedTransfer(future)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from gradbuf._buffers import Selection, expert_names
+from gradbuf._buffers import Selection, all_names, expert_names, names_of
 from gradbuf._comm import ParallelGroups
 from gradbuf._errors import as_flag
 from gradbuf.kernels.grad_kernel import DTYPES
@@ -84,6 +84,13 @@ def check_wire_dtype(dtype: torch.dtype) -> torch.dtype:
             f"gradbuf: wire_dtype must be torch.float32, bfloat16 or float16, not {dtype!r}."
         )
     return dtype
+
+
+def ignored_names(module: nn.Module, selection: Selection) -> set[str]:
+    # torch spells a parameter of the root module both 'weight' and '.weight'.
+    marked = {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+    by_torch = names_of(module, marked & all_names(module), "")
+    return by_torch | names_of(module, selection, "ignored_params")
 
 
 def resolve_experts(

@@ -15,16 +15,8 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradbuf import _torch
-from gradbuf._buffers import BucketCaps, Inventory, Selection, all_names, ignored_by_torch, names_of
-from gradbuf._comm import (
-    CommHook,
-    Hook,
-    ModelPosition,
-    ParallelGroups,
-    hook_name,
-    meet,
-    position_in,
-)
+from gradbuf._buffers import BucketCaps, Inventory, Selection, all_names, names_of
+from gradbuf._comm import CommHook, Hook, ModelPosition, ParallelGroups, meet, position_in
 from gradbuf._ddp import arguments
 from gradbuf._ddp.join import GradbufJoinHook, check_can_join, throws_early
 from gradbuf._engine import EngineGroup, Report, Settings, creation, finish, make_report
@@ -127,8 +119,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         def prepare() -> tuple[Inventory, Settings]:
             arguments.check_supported(module, mixed_precision, lazy_bucket_allocation)
             self.module = module
-            ignored = ignored_by_torch(module) | names_of(module, ignored_params, "ignored_params")
-            self.parameters_to_ignore = ignored
+            self.parameters_to_ignore = ignored = arguments.ignored_names(module, ignored_params)
             self._direct_names = names_of(module, direct_grad_params, "direct_grad_params")
             position = position_in(parallel_groups, self.process_group)
             self._expert_names = arguments.resolve_experts(
@@ -168,11 +159,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.use_side_stream_for_tensor_copies = True
 
     def _take_inventory(self, experts: bool = False) -> Inventory:
-        others = self._expert_names
-        if experts:
-            others = all_names(self.module) - others
-        left_out = self.parameters_to_ignore | others
-        return Inventory(self.module, left_out, self._direct_names)
+        others = all_names(self.module) - self._expert_names if experts else self._expert_names
+        return Inventory(self.module, self.parameters_to_ignore | others, self._direct_names)
 
     def _start(self, prepare: creation.Prepare, call: str) -> None:
         group = creation.create(self, prepare, self.process_group, call)
@@ -236,8 +224,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def release_grad_buffer(self) -> None:
         """Frees the buffer and every gradient. Refused while some are still to be used."""
         for engine in self._started().engines:
-            engine.check_no_gradients_in_use()
-        self._started().drop_memory()
+            engine.comm.sequencer.check_idle(engine.reducer, "release_grad_buffer()")
+            if name := engine.first_unused_gradient():
+                raise RuntimeError(
+                    f"gradbuf: release_grad_buffer() would lose the gradient of '{name}', which no "
+                    "optimizer has used. Step or zero the gradients first."
+                )
+        self._engine_group.drop_memory()
 
     def restore_grad_buffer(self) -> None:
         """Allocates a released buffer again. Training does this by itself when it needs one."""
@@ -271,17 +264,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         engine = self._started().dense
         rendezvous = meet(self.process_group, "call register_comm_hook()")
         with rendezvous.raising_together():
-            if not callable(hook):
-                raise TypeError(f"gradbuf: the comm hook must be callable, and {hook!r} is not.")
+            comm_hook = CommHook(state, hook, engine.comm)
             if self._settings.wire_dtype != torch.float32:
                 raise ValueError(
                     "gradbuf: a comm hook decides what is sent, so leave out wire_dtype."
                 )
             if engine.comm_hook is not None:
                 raise RuntimeError("gradbuf: register_comm_hook can be called only once.")
-        if difference := rendezvous.first_difference([hook_name(hook)]):
+        if difference := rendezvous.first_difference([comm_hook.name]):
             raise RuntimeError(f"gradbuf: the comm hooks differ: {difference}.")
-        engine.set_comm_hook(CommHook(state, hook, engine.comm))
+        engine.set_comm_hook(comm_hook)
 
     def join(
         self,
@@ -293,12 +285,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         check_can_join(self._started().dense)
         if self._started().dense.comm.parent() is None:
             return contextlib.nullcontext()
-        return Join(
-            [self],
-            enable,
-            throw_on_early_termination,
-            divide_by_initial_world_size=divide_by_initial_world_size,
-        )
+        options = {"divide_by_initial_world_size": divide_by_initial_world_size}
+        return Join([self], enable, throw_on_early_termination, **options)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         divide = kwargs.get("divide_by_initial_world_size", True)

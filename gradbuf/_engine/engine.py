@@ -9,15 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from gradbuf import _C
-from gradbuf._buffers import (
-    Entry,
-    GradBuffer,
-    Inventory,
-    Layout,
-    ShardedGrad,
-    WeightBuffer,
-    check_gradient_comes_in_time,
-)
+from gradbuf._buffers import Entry, GradBuffer, Inventory, Layout, ShardedGrad, WeightBuffer
 from gradbuf._comm import CommContext, CommHook, ModelPosition
 from gradbuf._engine import registry
 from gradbuf._engine.callbacks import ReducerCallbacks
@@ -149,14 +141,6 @@ class Engine:
                 return entry.name
         return None
 
-    def check_no_gradients_in_use(self) -> None:
-        self.comm.sequencer.check_idle(self.reducer, "release_grad_buffer()")
-        if name := self.first_unused_gradient():
-            raise RuntimeError(
-                f"gradbuf: release_grad_buffer() would lose the gradient of '{name}', which no "
-                "optimizer has used. Step or zero the gradients first."
-            )
-
     def sync_buffers(self, enabled: bool) -> None:
         self.reducer.has_buffers = enabled and bool(self.inventory.buffers) and self.comm.world > 1
 
@@ -180,7 +164,7 @@ class Engine:
         for entry in entries:
             entry.check_trainable()
             if entry.direct and self.settings.publishes_grad:
-                check_gradient_comes_in_time(entry.name, entry.param)
+                entry.check_gradient_comes_in_time()
             if registry.main_grad_owner(entry.param):
                 raise shared_error(entry)
         self.buffer.place(slots)

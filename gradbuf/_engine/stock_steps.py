@@ -13,21 +13,19 @@ from torch.optim.optimizer import (
 )
 
 from gradbuf import _torch
-from gradbuf._engine import registry
 from gradbuf._engine.engine import Engine
 from gradbuf._engine.group import finish
+from gradbuf._engine.registry import binding_of, main_grad_owner, owner_of, params_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _engines(optimizer: Optimizer) -> list[Engine]:
     # gradbuf's own optimizers finish the sync and count their steps themselves.
-    if registry.binding_of(optimizer) is not None:
+    if binding_of(optimizer) is not None:
         return []
-    owners = (
-        registry.owner_of(param) if param.requires_grad else registry.main_grad_owner(param)
-        for param in registry.params_of(optimizer)
-    )
+    params = params_of(optimizer)
+    owners = (owner_of(p) if p.requires_grad else main_grad_owner(p) for p in params)
     return list(filter(None, dict.fromkeys(owners)))
 
 

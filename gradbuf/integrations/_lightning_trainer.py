@@ -16,10 +16,7 @@ from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
 from gradbuf.integrations import _lightning_shared, _routing
-from gradbuf.optim._interface import (
-    gradients_of,
-    whole_state,
-)
+from gradbuf.optim._interface import gradients_of, whole_state
 
 _CLIPS: dict[str, Callable[..., object]] = {
     "clip_grad_by_norm": functools.partial(_routing.clip_by_norm, return_norm=False),

@@ -55,10 +55,13 @@ def _true_gradients(
     return found
 
 
-def _norms_by_rank(engine: Engine, shards: list[torch.Tensor], norm_type: float) -> torch.Tensor:
-    norms = shards[0].new_zeros(engine.comm.world)
-    if filled := [shard for shard in shards if shard.numel() > 0]:
-        norms[engine.comm.rank] = torch.nn.utils.get_total_norm(filled, norm_type)
+def _partial_norms(engine: Engine | None, grads: list[torch.Tensor], order: float) -> torch.Tensor:
+    """One for whole gradients, and for shards one for each rank."""
+    if engine is None:
+        return torch.nn.utils.get_total_norm(grads, order).float().reshape(1)
+    norms = grads[0].new_zeros(engine.comm.world)
+    if filled := [shard for shard in grads if shard.numel() > 0]:
+        norms[engine.comm.rank] = torch.nn.utils.get_total_norm(filled, order)
     return engine.comm.sum(norms)
 
 
@@ -104,12 +107,7 @@ def clip_by_norm(
         return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
     if not float(norm_type) > 0:
         raise ValueError(f"gradbuf: sharded gradients need a norm_type above 0, not {norm_type}.")
-    parts = [
-        torch.nn.utils.get_total_norm(grads, norm_type).float().reshape(1)
-        if engine is None
-        else _norms_by_rank(engine, grads, norm_type)
-        for engine, grads in gradients.items()
-    ]
+    parts = [_partial_norms(engine, grads, norm_type) for engine, grads in gradients.items()]
     norm = torch.linalg.vector_norm(torch.cat(parts), float(norm_type))
     for grads in gradients.values():
         _torch.foreach_mul_(grads, clip_factor(norm, max_norm))

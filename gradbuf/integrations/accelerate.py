@@ -43,7 +43,7 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() == "true"
 
 
-def _check_arguments(arguments: Mapping[str, Any]) -> None:
+def _check_arguments(**arguments: Any) -> None:
     """This comes before Accelerate sees them, since it records a plugin in the environment."""
     for name, (keywords, variable) in _OTHER_ENGINES.items():
         if _is_set(variable) or any(arguments.get(keyword) is not None for keyword in keywords):
@@ -101,7 +101,7 @@ class Accelerator(accelerate.Accelerator):
         self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         signature = inspect.signature(accelerate.Accelerator)
-        _check_arguments(signature.bind(*args, **kwargs).arguments)
+        _check_arguments(**signature.bind(*args, **kwargs).arguments)
         super().__init__(*args, **kwargs)
         self._set_up(gradbuf_kwargs)
 

@@ -27,12 +27,10 @@ __all__ = ["Trainer"]
 
 def _check_training_arguments(args: Any) -> None:
     _check_arguments(
-        {
-            "deepspeed_plugin": args.deepspeed or args.deepspeed_plugin,
-            "fsdp_plugin": args.fsdp or None,
-            "mixed_precision": args.mixed_precision,
-            "parallelism_config": args.parallelism_config,
-        }
+        deepspeed_plugin=args.deepspeed or args.deepspeed_plugin,
+        fsdp_plugin=args.fsdp or None,
+        mixed_precision=args.mixed_precision,
+        parallelism_config=args.parallelism_config,
     )
     optim = getattr(args.optim, "value", args.optim)
     if "lomo" in optim or "layerwise" in optim:

@@ -101,19 +101,13 @@ class AdamW(MainGradOptimizer):
             _fingerprint.check_no_options_in(param_group, self.defaults)
         super().add_param_group(param_group)
 
-    def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
-        if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in saved]:
-            raise ValueError(
-                f"gradbuf: the saved state has no '{missing[0]}', so it is not AdamW's."
-            )
+    def _check_group(self, number: int, saved: dict[str, Any]) -> None:
+        _state.check_keys("the saved state", saved, ("lr", "betas", "eps", "weight_decay"), "AdamW")
         _check_settings(saved)
 
     def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
-        if missing := [key for key in ("step", *_MOMENTS) if key not in state]:
-            if set(state) != {_state.MASTER}:
-                raise ValueError(
-                    f"gradbuf: the state of {name} has no '{missing[0]}', so it is not AdamW's."
-                )
+        if set(state) != {_state.MASTER}:
+            _state.check_keys(f"the state of {name}", state, ("step", *_MOMENTS), "AdamW")
         _state.check_shapes(name, state, (*_MOMENTS, _state.MASTER), shape)
 
     def _counters_on_device(self, group: dict[str, Any]) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -52,8 +53,7 @@ def _name_in(engine: Engine, param: torch.Tensor) -> str:
     return engine.inventory.entries[engine.slots[id(param)]].name
 
 
-@dataclass
-class EngineCounts:
+class EngineCounts(NamedTuple):
     """A wrapper's counts of backwards and of aborted steps, at some moment."""
 
     backwards: int = 0
@@ -67,13 +67,11 @@ class EngineCounts:
 class Binding:
     """Follows wrappers that are made later, unfrozen parameters and added groups."""
 
-    def __init__(
-        self, optimizer: Optimizer, options: Options, group_owners: Sequence[Optimizer]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, options: Options, inners: Sequence[Optimizer]) -> None:
         self._optimizer = weakref.ref(optimizer)
         self.options = options
         # The inner optimizer of each group. Empty unless the optimizer wraps others.
-        self.group_owners = group_owners
+        self._group_owners = inners
         # What the state of a parameter covers, unless that is all of it.
         self.held: dict[torch.Tensor, Shard] = {}
         self._params: list[torch.Tensor] = []
@@ -101,13 +99,13 @@ class Binding:
     def params(self) -> list[torch.Tensor]:
         return registry.params_of(self.optimizer)
 
-    def defaults_of(self, group: int) -> Iterable[str]:
-        """The names of that group's settings."""
-        return (self.group_owners[group] if self.group_owners else self.optimizer).defaults
+    def owner_of_group(self, number: int) -> Optimizer:
+        """The optimizer that gives this group's settings and state their meaning."""
+        return self._group_owners[number] if self._group_owners else self.optimizer
 
     def check_no_options_in_groups(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
-            _fingerprint.check_no_options_in(group, self.defaults_of(number))
+            _fingerprint.check_no_options_in(group, self.owner_of_group(number).defaults)
 
     def serves(self, engine: Engine) -> bool:
         return engine in self._agreed
@@ -142,45 +140,38 @@ class Binding:
 
     def _sort_into_groups(self) -> None:
         self._groups = {engine: collections.defaultdict(list) for engine in self.engines}
-        sizes = (len(group["params"]) for group in self.optimizer.param_groups)
-        numbers = (number for number, size in enumerate(sizes) for _ in range(size))
-        for number, param, owner in zip(numbers, self._params, self._owners, strict=True):
-            if owner is not None:
-                self._groups[owner][number].append(_name_in(owner, param))
-        for groups in self._groups.values():
-            for names in groups.values():
-                names.sort()
+        owners = iter(self._owners)
+        for number, group in enumerate(self.optimizer.param_groups):
+            for param in group["params"]:
+                if (owner := next(owners)) is not None:
+                    bisect.insort(self._groups[owner][number], _name_in(owner, param))
         self._contents = {
             engine: _fingerprint.checksum(map(" ".join, groups.values()))
             for engine, groups in self._groups.items()
         }
 
-    def _settings(
-        self, engine: Engine, may_wait: bool = False, named: bool = True
-    ) -> list[list[str]]:
-        """Of each group that has parameters of the engine's."""
-        groups, found = self.optimizer.param_groups, []
-        for n, names in self._groups[engine].items():
-            label = f"the group of '{names[0]}'" if named else ""
-            found.append(_fingerprint.settings_of(groups[n], self.defaults_of(n), label, may_wait))
-        return found
+    def _group_settings(self, number: int, label: str, may_wait: bool) -> list[str]:
+        group, defaults = self.optimizer.param_groups[number], self.owner_of_group(number).defaults
+        return _fingerprint.settings_of(group, defaults, label, may_wait)
+
+    def _settings(self, engine: Engine, may_wait: bool = False) -> Iterator[str]:
+        for number, names in self._groups[engine].items():
+            yield from self._group_settings(number, f"the group of '{names[0]}'", may_wait)
 
     def settings_without_names(self) -> list[str]:
         """For ranks that hold other parameters. Experts, and sharding, are each rank's own."""
-        dense = (engine for engine in self._groups if not engine.settings.experts)
-        return sorted(
-            {" ".join(s) for engine in dense for s in self._settings(engine, named=False)}
-        )
+        dense = (n for e, groups in self._groups.items() if not e.settings.experts for n in groups)
+        return sorted({" ".join(self._group_settings(number, "", False)) for number in dense})
 
     def step_checksum(self, engine: Engine, error: str, options: list[str]) -> int:
         """Equal on all ranks if step_fingerprint() is, and much quicker."""
-        settings = chain(*self._settings(engine))
+        settings = self._settings(engine)
         return _fingerprint.checksum([error, str(self._contents[engine]), *options, *settings])
 
     def step_fingerprint(self, engine: Engine, error: str, options: list[str]) -> list[str]:
         groups = self._groups[engine].values()
         members = [f"'{name}' in the group of '{names[0]}'" for names in groups for name in names]
-        return [error, *members, *options, *chain(*self._settings(engine))]
+        return [error, *members, *options, *self._settings(engine)]
 
     def check_all_wrapped(self) -> None:
         for index, (param, owner) in enumerate(zip(self._params, self._owners, strict=True)):
@@ -270,7 +261,7 @@ class Binding:
         # A rank that has joined would not come. Each step compares the settings anyway.
         if not engine.joining:
             fingerprint = [f"parameter '{name}'" for name, _ in self._named(engine)]
-            fingerprint += chain(options, *self._settings(engine, may_wait=True))
+            fingerprint += [*options, *self._settings(engine, may_wait=True)]
             if difference := engine.comm.meet(_fingerprint.BUILDING).first_difference(fingerprint):
                 raise RuntimeError(f"gradbuf: the ranks build different optimizers: {difference}.")
 

@@ -153,9 +153,8 @@ def decide(
     if max_norm is not None:
         factor = factor * clip_factor(norm, max_norm)
     finite, whole = norm.isfinite(), message[_Field.ABORTED] + refused == 0
-    return StepDecision(
-        finite & whole, ~finite & whole, refused, norm, message[_Field.ZEROS], factor.float()
-    )
+    zeros = message[_Field.ZEROS]
+    return StepDecision(finite & whole, ~finite & whole, refused, norm, zeros, factor.float())
 
 
 def _moments(fingerprint: list[str]) -> list[int]:

@@ -103,11 +103,7 @@ class StepGradients:
     @_torch.disable_dynamo
     def scale_for_framework(self, loss: torch.Tensor) -> torch.Tensor:
         engines = self.binding.find()
-        if _scalings.take_pending(self.scale, engines):
-            raise RuntimeError(
-                "gradbuf: the loss would be scaled twice, since the framework's backward applies "
-                "the optimizer's loss_scale. Leave scale_loss() out."
-            )
+        _scalings.check_not_scaled_by_user(self.scale, engines)
         loss = self.scale.apply(loss)
         _scalings.record(self.scale, engines, loss, by_user=False)
         return loss

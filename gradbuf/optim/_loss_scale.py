@@ -92,13 +92,9 @@ class ScaleState:
         grown = scale * policy.growth_factor
         reduced = (scale * policy.backoff_factor).clamp(min=policy.minimum)
         scale = torch.where(overflowed & (credits <= 0), reduced, scale)
-        self.values = torch.stack(
-            [
-                torch.where(grows & (grown <= _LARGEST), grown, scale),
-                torch.where(grows, 0, clean),
-                torch.where(grows, policy.hysteresis, credits),
-            ]
-        )
+        scale = torch.where(grows & (grown <= _LARGEST), grown, scale)
+        credits = torch.where(grows, policy.hysteresis, credits)
+        self.values = torch.stack([scale, torch.where(grows, 0, clean), credits])
 
     def saved(self) -> dict[str, float] | None:
         """A constant scale is a setting, not state."""

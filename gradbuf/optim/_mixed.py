@@ -35,6 +35,7 @@ _ELEMENTWISE = (
 _PER_ELEMENT = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", _state.MASTER)
 _NARROW = (torch.bfloat16, torch.float16)
 
+# The wrapper of each inner optimizer.
 _wrapped: weakref.WeakKeyDictionary[optim.Optimizer, weakref.ref[MixedPrecisionOptimizer]]
 _wrapped = weakref.WeakKeyDictionary()
 
@@ -207,27 +208,17 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     def _kind(self) -> str:
         return f"{type(self).__name__}({', '.join(type(o).__name__ for o in self._inners)})"
 
-    def _owner_of(self, group: dict[str, Any]) -> optim.Optimizer:
-        return self._group_owners[list(map(id, self.param_groups)).index(id(group))]
-
-    def _unpacked(self, group: dict[str, Any], state: dict[Any, Any]) -> dict[Any, Any]:
-        return _inner.unpacked(self._owner_of(group), state)
-
-    def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
-        inner = self._owner_of(group)
-        decoupled = "decoupled_weight_decay"
-        ours = group.get(decoupled)
+    def _check_group(self, number: int, saved: dict[str, Any]) -> None:
+        inner, decoupled = self._group_owners[number], "decoupled_weight_decay"
+        ours = self.param_groups[number].get(decoupled)
         if saved.get("weight_decay") and saved.get(decoupled, ours) != ours:
             raise ValueError(
                 f"gradbuf: the saved state has {decoupled}={saved[decoupled]}, so it is not this "
                 f"{type(inner).__name__}'s."
             )
         optional = (*_fingerprint.IMPLEMENTATION, "maximize", decoupled)
-        if missing := [key for key in inner.defaults if key not in (*saved, *optional)]:
-            raise ValueError(
-                f"gradbuf: the saved state has no '{missing[0]}', so it is not "
-                f"{type(inner).__name__}'s."
-            )
+        required = (key for key in inner.defaults if key not in optional)
+        _state.check_keys("the saved state", saved, required, type(inner).__name__)
 
     def _shared_state(self) -> list[dict[Any, Any]]:
         states = (inner.state.items() for inner in self._inners)
@@ -352,7 +343,10 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         grad_enabled = torch.is_grad_enabled()
         # No step could update a master that was made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
-            local_params = self._prepare_shards()
+            local_params = {}
+            if self._gradients.sharded:
+                self._gradients.bind()
+                local_params = {local.param: local for _, local in self._prepare(everything=True)}
             params = (p for p in self._binding.params() if p.requires_grad or self.state.get(p))
             proxies = [self._proxy_for_method(param, local_params.get(param)) for param in params]
             writes = _inner.Writes()
@@ -380,14 +374,6 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 rendezvous.first_problem(None)
             with self._binding.on_device():
                 self._gather(changed)
-
-    def _prepare_shards(self) -> dict[torch.Tensor, LocalParam]:
-        """Brings each parameter's state and weight to where a step would find them."""
-        if not self._gradients.sharded:
-            return {}
-        self._gradients.bind()
-        work = self._prepare(everything=True)
-        return {local.param: local for _, local in work}
 
     def _proxy_for_method(self, param: torch.Tensor, local: LocalParam | None) -> MasterProxy:
         """Needs no gradient buffer, which may be released, and no wrapper yet."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 import torch
 
@@ -21,14 +20,12 @@ NEVER_SCALED = (
 )
 
 
-@dataclass
 class Scalings:
-    backwards: collections.deque[int] = field(
-        default_factory=lambda: collections.deque(maxlen=_REMEMBERED)
-    )
-    """The numbers of the wrapper's backwards that began at a loss with this scale."""
-    pending: bool = False
-    """Whether the user has scaled a loss whose backward is still to come."""
+    def __init__(self) -> None:
+        # The numbers of the engine's backwards that began at a loss with this scale.
+        self.backwards: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)
+        # Whether the user has scaled a loss whose backward is still to come.
+        self.pending = False
 
 
 _ByScale = weakref.WeakKeyDictionary[ScaleState, Scalings]
@@ -73,11 +70,15 @@ def _record_if_reached(scale: ScaleState, others: Sequence[Engine]) -> None:
         _torch.queue_after_backward(ended)
 
 
-def take_pending(scale: ScaleState, engines: Sequence[Engine]) -> bool:
+def check_not_scaled_by_user(scale: ScaleState, engines: Sequence[Engine]) -> None:
     pending = [s for e in engines if (s := _records(e).get(scale)) is not None and s.pending]
     for scalings in pending:
         scalings.pending = False
-    return bool(pending)
+    if pending:
+        raise RuntimeError(
+            "gradbuf: the loss would be scaled twice, since the framework's backward applies the "
+            "optimizer's loss_scale. Leave scale_loss() out."
+        )
 
 
 def ever_scaled(scale: ScaleState, engine: Engine) -> bool:

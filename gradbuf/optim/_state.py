@@ -261,6 +261,11 @@ def gathered(shard: torch.Tensor, held: Shard, engine: Engine) -> torch.Tensor:
     return held.reshape(flat)
 
 
+def check_keys(subject: str, saved: dict[Any, Any], keys: Iterable[str], kind: str) -> None:
+    if missing := [key for key in keys if key not in saved]:
+        raise ValueError(f"gradbuf: {subject} has no '{missing[0]}', so it is not {kind}'s.")
+
+
 def check_shapes(
     name: str, state: dict[Any, Any], keys: Iterable[str], shape: tuple[int, ...]
 ) -> None:

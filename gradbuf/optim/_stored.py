@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,17 +21,13 @@ from gradbuf._buffers import Shard
 from gradbuf._comm import Rendezvous, meet
 from gradbuf._errors import warn
 from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
-from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim import _fingerprint, _inner, _state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._state import LocalParam
 
 _Group = dict[str, Any]
-
-
-def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return _state.moved(tensor, "cpu", copy=True)
 
 
 def _on(leaf: Any, device: torch.device | str | None) -> Any:
@@ -45,15 +42,11 @@ class StoredOptimizer(torch.optim.Optimizer):
     _binding: Binding
     _gradients: StepGradients
 
-    def _check_group(self, group: _Group, saved: _Group) -> None:
+    def _check_group(self, number: int, saved: _Group) -> None:
         """Raises if the saved group is of a kind that this optimizer cannot continue."""
 
     def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
         """The same for one parameter's state. `shape` is what per-element tensors must have."""
-
-    def _unpacked(self, group: _Group, state: dict[Any, Any]) -> dict[Any, Any]:
-        """One parameter's saved state, in the form that a step uses."""
-        return state
 
     def _shared_state(self) -> list[dict[Any, Any]]:
         """Of each inner optimizer, the state that belongs to no parameter."""
@@ -150,6 +143,7 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def _made_whole(self, saved: dict[str, Any], masters: bool) -> dict[str, Any]:
         self._agree_to_gather()
+        to_cpu = functools.partial(_state.moved, device="cpu", copy=True)
         for index, param in enumerate(self._binding.params()):
             state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
             whole = {}
@@ -162,7 +156,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                     value = _state.gathered(value, held, engine)
                 if key == _state.MASTER:
                     value = _state.merged(value, param)
-                whole[key] = tree_map_only(torch.Tensor, _copy_on_cpu, value)
+                whole[key] = tree_map_only(torch.Tensor, to_cpu, value)
             if whole:
                 saved["state"][index] = whole
         # A scheduler writes into a learning rate that is a tensor.
@@ -197,12 +191,12 @@ class StoredOptimizer(torch.optim.Optimizer):
         """Takes this rank's state_dict() or a whole one, torch's too. An error changes nothing."""
         # Binding may move shards between the ranks, which must not be undone.
         self._gradients.bind()
-        if self._gradients.sharded and state_dict_option("flatten_optimizer_state_dict"):
-            if not state_dict_option("full_state_dict"):
-                raise ValueError(
-                    "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded "
-                    "optimizer. Leave it out, or ask for full_state_dict too."
-                )
+        flattened = self._gradients.sharded and state_dict_option("flatten_optimizer_state_dict")
+        if flattened and not state_dict_option("full_state_dict"):
+            raise ValueError(
+                "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded optimizer. "
+                "Leave it out, or ask for full_state_dict too."
+            )
         with self._undone_on_error():
             saved = state_dict.copy()
             for hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -255,8 +249,8 @@ class StoredOptimizer(torch.optim.Optimizer):
         self._gradients.skips = Skips(extras.get("skipped_steps", 0), self._gradients.scale.dynamic)
 
     def _take_settings(self, number: int, saved: _Group) -> None:
-        group = self.param_groups[number]
-        for name in (ignored := _fingerprint.options_in(saved, self._binding.defaults_of(number))):
+        group, defaults = self.param_groups[number], self._binding.owner_of_group(number).defaults
+        for name in (ignored := _fingerprint.options_in(saved, defaults)):
             warn(
                 f"the saved state has {name} in a parameter group, where it had no "
                 "effect, so it is left out. Pass it to the optimizer as a keyword."
@@ -265,9 +259,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             if key not in ("params", *_fingerprint.IMPLEMENTATION, *ignored):
                 group[key] = _on(value, getattr(group.get(key), "device", None))
 
-    def _match(
-        self, saved: dict[str, Any]
-    ) -> list[tuple[torch.Tensor, _Group, dict[Any, Any], Shard | None]]:
+    def _match(self, saved: dict[str, Any]) -> list[tuple[torch.Tensor, _Group, Any, Shard | None]]:
         """Checks the saved state, and pairs it with the parameters and their groups."""
         if not {"state", "param_groups"} <= saved.keys() or not saved["param_groups"]:
             raise ValueError("gradbuf: this is not an optimizer's state_dict().")
@@ -285,8 +277,9 @@ class StoredOptimizer(torch.optim.Optimizer):
             )
         found = []
         merged_by_torch = state_dict_option("full_state_dict")
-        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
-            self._check_group(group, saved_group)
+        for number, saved_group in enumerate(saved["param_groups"]):
+            group, owner = self.param_groups[number], self._binding.owner_of_group(number)
+            self._check_group(number, saved_group)
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if state := saved["state"].get(index):
                     local = self._binding.local_params.get(id(param))
@@ -295,7 +288,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                         # torch has merged in whole entries of ours, from before the load.
                         state = _state.without_whole_twins(state, param)
                     _state.check_unmixed(name, state, param)
-                    state, held = _state.with_plain_keys(self._unpacked(group, state), param)
+                    state, held = _state.with_plain_keys(_inner.unpacked(owner, state), param)
                     # A parameter that has no shard yet is checked by _hold() when it gets one.
                     if local is not None:
                         _state.check_shard(name, held, local.shard)

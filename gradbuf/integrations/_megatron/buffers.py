@@ -55,10 +55,7 @@ class Buffer:
         self.data_parallel_group = group
         self.data_parallel_world_size = group.size()
         self.num_optimizer_shards = group.size() if ddp_config.use_distributed_optimizer else None
-        self.buckets = [
-            Bucket(engine, layout, layout.start - self._start, index)
-            for index, layout in enumerate(layouts)
-        ]
+        self.buckets = [Bucket(engine, b, b.start - self._start, i) for i, b in enumerate(layouts)]
         self.numel = sum(layout.numel for layout in layouts)
         self.numel_unpadded = sum(layout.numel_unpadded for layout in layouts)
         self.param_index_map = {

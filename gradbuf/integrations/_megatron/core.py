@@ -251,26 +251,17 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         """On the reduced gradients: backward has already overwritten the local ones."""
         parts = [segment for engine in self._engines() for segment in engine.buffer.segments]
         if self._sharded_buckets:
-            parts = [
-                bucket.grad_data.view(engine.comm.world, -1)[engine.comm.rank]
-                for engine, bucket in self._sharded_buckets
-            ]
+            buckets = ((engine.comm, bucket.grad_data) for engine, bucket in self._sharded_buckets)
+            parts = [grads.view(comm.world, -1)[comm.rank] for comm, grads in buckets]
         norm, machine = torch.nn.utils.get_total_norm(parts), get_rerun_state_machine()
         validate = functools.partial(machine.validate_result, result=norm, tolerance=0.001)
         if self.ddp_config.check_for_nan_in_grad:
-            validate(
-                rejection_func=lambda value: not value.isfinite(),
-                message="found NaN or Inf in the norm of the reduced gradients",
-                fatal=True,
-            )
+            message = "found NaN or Inf in the norm of the reduced gradients"
+            validate(rejection_func=lambda value: not value.isfinite(), message=message, fatal=True)
         if self.ddp_config.check_for_large_grads:
-            validate(
-                rejection_func=functools.partial(
-                    machine.is_unexpectedly_large, threshold=10, context="grads"
-                ),
-                message="found an unexpectedly large norm of the reduced gradients",
-                fatal=False,
-            )
+            large = functools.partial(machine.is_unexpectedly_large, threshold=10, context="grads")
+            message = "found an unexpectedly large norm of the reduced gradients"
+            validate(rejection_func=large, message=message, fatal=False)
 
     def scale_gradients(self, scaling_factor: float | torch.Tensor) -> None:
         for segment in (s for engine in self._engines() for s in engine.buffer.segments):

@@ -83,7 +83,7 @@ class LocalDDP(MegatronWrapper):
     ) -> None:
         super().__init__()
         self.accumulate_allreduce_grads_in_fp32 = accumulate_allreduce_grads_in_fp32
-        self.use_contiguous_buffers = contiguous = bool(use_contiguous_buffers)
+        self.use_contiguous_buffers = bool(use_contiguous_buffers)
         self._grad_buffers: dict[torch.dtype, _MemoryBuffer] = {}
         self._grad_buffer_param_index_map: dict[torch.dtype, dict[nn.Parameter, tuple[int, int]]]
         self._grad_buffer_param_index_map = {}
@@ -98,10 +98,9 @@ class LocalDDP(MegatronWrapper):
                     f"gradbuf: '{min(experts)}' has allreduce=False, and LocalDDP has no group "
                     "for experts. Use the wrapper for Megatron Core."
                 )
-            inventory = Inventory(module, set(), direct_names(module))
-            return inventory, settings_for(
-                _Packed(), publishes_grad=not contiguous, fp32_grads=not contiguous
-            )
+            publishes = not use_contiguous_buffers
+            settings = settings_for(_Packed(), publishes_grad=publishes, fp32_grads=publishes)
+            return Inventory(module, set(), direct_names(module)), settings
 
         self._engine_group = creation.create(self, prepare, _data_parallel_group(process_group))
         # The loop gives no hint of the last microbatch, and edits main_grad before it reduces.

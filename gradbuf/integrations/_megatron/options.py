@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gradbuf._buffers import check_gradient_comes_in_time
+from gradbuf._buffers import Entry
 
 _HONOURED = {
     *("overlap_grad_reduce", "overlap_param_gather", "align_param_gather"),
@@ -80,6 +80,6 @@ def check(config: Any, ddp_config: Any, module: nn.Module) -> None:
             raise _refusal(name, True, " with overlap_grad_reduce")
     for name, param in module.named_parameters():
         if ddp_config.overlap_grad_reduce:
-            check_gradient_comes_in_time(name, param)
+            Entry(name, param, direct=True).check_gradient_comes_in_time()
         if getattr(param, "is_managed_by_layer_wise_optimizer", False):
             raise _refusal("is_managed_by_layer_wise_optimizer", True, f", which '{name}' has")
