@@ -1,7 +1,5 @@
 """`python -m gradbuf check`: builds the extension and verifies the kernels on every device."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import platform

@@ -1,7 +1,5 @@
 """What gradbuf asks of a device: the CPU, or whichever accelerator torch has."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 

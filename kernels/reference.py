@@ -1,7 +1,5 @@
 """The accumulate kernel in plain PyTorch: the oracle for the others, and their fallback."""
 
-from __future__ import annotations
-
 import enum
 
 import torch

@@ -1,7 +1,5 @@
 """Chooses the optimizer's kernels for a device, and checks them there before they are trusted."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

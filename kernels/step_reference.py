@@ -1,7 +1,5 @@
 """The optimizer's kernels in plain PyTorch: the oracle for the others, and their fallback."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Finds tensors whose elements lie in the same memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """Checkpoints keyed by parameter name. docs/checkpoints.md describes the format."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from typing import Any

@@ -13,8 +13,6 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "extra": the caller's
 """
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

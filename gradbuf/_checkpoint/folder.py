@@ -7,8 +7,6 @@ A save deletes only files that are known to be gradbuf's: those that the manifes
 with a save's names in a data folder whose own name is signed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The ranks that save or load a checkpoint together."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Names that do not depend on how a model is wrapped or compiled."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

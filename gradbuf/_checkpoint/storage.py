@@ -1,7 +1,5 @@
 """Writes and reads parts of tensors, and bytes, with torch.distributed.checkpoint."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Puts a model and an optimizer back as they were, when a load fails on any rank."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Iterator

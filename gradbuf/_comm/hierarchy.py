@@ -1,7 +1,5 @@
 """Splits an exchange among all ranks into levels of a few, so that it grows as their logarithm."""
 
-from __future__ import annotations
-
 # A level of n costs each rank n - 1 messages, and one more level costs a round trip.
 MOST_PARTNERS = 8
 

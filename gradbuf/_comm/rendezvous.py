@@ -1,7 +1,5 @@
 """Compares the ranks and spreads their errors through the group's store, with no collective."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

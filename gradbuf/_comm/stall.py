@@ -1,7 +1,5 @@
 """Turns a sync that does not finish into an error that names the missing ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import functools

@@ -1,7 +1,5 @@
 """Requests to a store that give up. Its own timeout does not end a request to a frozen node."""
 
-from __future__ import annotations
-
 import json
 import threading
 import time

@@ -1,7 +1,5 @@
 """Checks and resolves the constructor arguments that come from torch's DistributedDataParallel."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

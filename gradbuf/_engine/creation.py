@@ -1,7 +1,5 @@
 """Makes a wrapper's engines on all ranks at once, or raises on all."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import gc

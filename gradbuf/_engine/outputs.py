@@ -1,7 +1,5 @@
 """Finds the tensors through which a backward will enter a wrapped module."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any

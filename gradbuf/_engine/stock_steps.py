@@ -1,7 +1,5 @@
 """Watches the optimizers that are not gradbuf's, so that none steps on unreduced gradients."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Refuses a framework that is missing, or whose version the adapter was not written for."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import re
 

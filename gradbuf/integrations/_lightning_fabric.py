@@ -1,7 +1,5 @@
 """The strategy for Fabric."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

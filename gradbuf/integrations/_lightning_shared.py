@@ -1,7 +1,5 @@
 """What the strategies for Trainer and Fabric have in common. A `plugin` is a precision plugin."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The strategy for Lightning's Trainer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Accelerate's Accelerator, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os

@@ -1,7 +1,5 @@
 """Strategies for Lightning's Trainer and Fabric. Importing this registers both as "gradbuf"."""
 
-from __future__ import annotations
-
 from gradbuf.integrations import _frameworks
 
 _frameworks.require("lightning", (2, 6), (3,), "lightning")

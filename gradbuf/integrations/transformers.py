@@ -1,7 +1,5 @@
 """The transformers Trainer, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """AdamW on `main_grad` and fp32 masters, in one kernel."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Decides, on the device and alike on all ranks, whether a step is made and how gradients scale."""
 
-from __future__ import annotations
-
 import collections
 import enum
 import math

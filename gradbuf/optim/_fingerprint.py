@@ -1,7 +1,5 @@
 """What the ranks' optimizers must have in common, or their replicas would drift apart."""
 
-from __future__ import annotations
-
 import contextlib
 import numbers
 import zlib

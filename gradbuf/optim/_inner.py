@@ -4,8 +4,6 @@ That includes the methods that it adds to torch's, such as schedule-free's eval(
 known of other packages' optimizers, which are never imported.
 """
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import math

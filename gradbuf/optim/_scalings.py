@@ -1,7 +1,5 @@
 """Records which loss scale each backward began with, so that a step can refuse a wrong one."""
 
-from __future__ import annotations
-
 import collections
 import weakref
 from collections.abc import Iterable, Sequence

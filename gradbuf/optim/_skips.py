@@ -1,7 +1,5 @@
 """Counts the steps that non-finite gradients made an optimizer skip, and warns of runs of them."""
 
-from __future__ import annotations
-
 import collections
 
 import torch

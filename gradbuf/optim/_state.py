@@ -1,7 +1,5 @@
 """An optimizer's state for one parameter: whole or sharded, in memory and in a state_dict()."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

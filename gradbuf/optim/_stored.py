@@ -6,8 +6,6 @@ the first group has one more entry, since tools that convert state keep only sta
     "gradbuf": {"version", "scaler", "skipped_steps", "shared_state"}
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy

@@ -1,7 +1,5 @@
 """An engine's memory under the names that Megatron Core's DistributedOptimizer reads."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """gradbuf in place of Megatron Core's DistributedDataParallel."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref

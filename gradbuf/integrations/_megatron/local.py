@@ -1,7 +1,5 @@
 """gradbuf in place of the local DistributedDataParallel of Megatron-LM up to 23.06."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Mapping

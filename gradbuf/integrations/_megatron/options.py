@@ -1,7 +1,5 @@
 """Refuses the options of Megatron Core that gradbuf cannot honour."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

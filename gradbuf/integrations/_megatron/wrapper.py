@@ -1,7 +1,5 @@
 """What the wrappers for both generations of Megatron share."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
