@@ -1,4 +1,4 @@
-"""Starts the ranks of one case on this host. They meet through a file, and talk over loopback."""
+"""Starts the ranks of one case on this node. They meet through a file, and talk over loopback."""
 
 from __future__ import annotations
 

@@ -112,7 +112,7 @@ def with_own_ranks(arguments: argparse.Namespace) -> Iterator[Table]:
         if case.slow_link and (reason := launch.why_no_slow_link()):
             yield skipped(name, reason)
             continue
-        # Agreements travel between hosts, and NCCL would go around the slow link.
+        # Agreements travel as CPU tensors, and NCCL would go around the slow link.
         cpu = arguments.cpu or case.slow_link or name == "agreement"
         ranks = min(case.ranks, 4) if arguments.small else case.ranks
         ranks = ranks if cpu else min(ranks, torch.accelerator.device_count())

@@ -12,10 +12,6 @@ def accelerators() -> list[torch.device]:
     return [torch.device(kind.type, index) for index in range(count) if kind is not None]
 
 
-def is_supported(device: torch.device) -> bool:
-    return device.type == "cpu" or device in accelerators()
-
-
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, and NCCL sends objects from it."""
     return torch.accelerator.device_index(None if device.type == "cpu" else device.index)

@@ -9,9 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.formats import DTYPES, narrow, widen
+from gradbuf.kernels.common import DTYPES, find_row, narrow, widen
 from gradbuf.kernels.reference import Op
-from gradbuf.kernels.table import find_row
 
 # 16 elements a thread: two to four 128-bit loads in flight. Not yet tuned on a GPU.
 BLOCK = 4096

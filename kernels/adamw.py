@@ -9,8 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.formats import DTYPES, narrow, widen
-from gradbuf.kernels.table import find_row, pointer
+from gradbuf.kernels.common import DTYPES, find_row, narrow, pointer, widen
 
 # 8 elements a thread: one 128-bit load of weights, and two of each other tensor. With 8 warps,
 # ptxas spills on sm_80. Not yet tuned on a GPU.

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.table import find_row, pointer
+from gradbuf.kernels.common import find_row, pointer
 
 # Not yet tuned on a GPU.
 BLOCK = 8192

@@ -12,6 +12,8 @@ from gradbuf.kernels import step_reference
 from gradbuf.kernels.grad_kernel import DTYPES, cpu_name, verified_or
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
 
+Rows = Sequence[AdamRow]
+
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """torch.tensor(values, device=...) would make the host wait for the device."""
@@ -28,9 +30,7 @@ class StepKernels:
         """Returns the sum of (grads * factor) ** 2 and the number of zeros, in float64."""
         return torch.stack([step_reference.norm(grad, factor) for grad in grads]).sum(0)
 
-    def adamw(
-        self, rows: Sequence[AdamRow], coefficients: torch.Tensor, proceed: torch.Tensor
-    ) -> None:
+    def adamw(self, rows: Rows, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
         """The weights have one dtype. `coefficients` is fp32, with a row for each of `rows`."""
         for row, own in zip(rows, coefficients, strict=True):
             step_reference.adamw(row, Coefficients(*own), proceed)
@@ -50,9 +50,7 @@ class _TableKernels(StepKernels):
             return factor.new_zeros(2, dtype=torch.float64)
         return self.launch_norm(table, blocks, factor).sum(0, dtype=torch.float64)
 
-    def adamw(
-        self, rows: Sequence[AdamRow], coefficients: torch.Tensor, proceed: torch.Tensor
-    ) -> None:
+    def adamw(self, rows: Rows, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
         table, blocks = _C.step_table(list(zip(*rows, strict=True)), self.adamw_block)
         if blocks > 0:
             self.launch_adamw(table, blocks, rows[0].weight.dtype, coefficients, proceed)

@@ -83,10 +83,10 @@ def agreement(setting: Setting) -> Iterator[Table]:
     sizes = sorted({2**power for power in range(1, world.bit_length())} | {world})
     times = {ranks: Spread.of(_agreement_ms(setting, ranks)) for ranks in sizes}
     rows = [Row(f"{ranks} ranks", True, ms) for ranks, ms in times.items()]
-    stages = [len(members) for members in hierarchy.partners(0, MODELLED_RANKS)]
+    levels = [len(members) for members in hierarchy.partners(0, MODELLED_RANKS)]
     table = Table("agreement", "one agreement on 148 tensors", rows)
-    if all(size in times for size in stages):
-        figures = {"modelled ms": sum(times[size].median for size in stages)}
+    if all(size in times for size in levels):
+        figures = {"modelled ms": sum(times[size].median for size in levels)}
         rows.append(Row(f"{MODELLED_RANKS:,} ranks: a model", True, figures=figures))
-        table.note = f"The model adds up the times of its stages, which have {stages} ranks."
+        table.note = f"The model adds up the times of its levels, which have {levels} ranks."
     yield table

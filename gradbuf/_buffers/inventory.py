@@ -156,7 +156,7 @@ class Inventory:
                     f"gradbuf: '{first.name}' is on {first.param.device} but '{name}' is on "
                     f"{param.device}. Wrap each device's part of the model separately."
                 )
-        if not _devices.is_supported(first.param.device):
+        if not first.param.is_cpu and first.param.device not in _devices.accelerators():
             raise ValueError(
                 f"gradbuf: '{first.name}' is on {first.param.device}, and the model must be on "
                 "the CPU or on torch's accelerator."

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from gradbuf import _torch
 from gradbuf._buffers import LocalTensor, Shard
@@ -75,11 +76,7 @@ class Contents:
     """Collects this rank's tensors and their index. Not collective."""
 
     def __init__(
-        self,
-        group: CheckpointGroup,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
-        extra: Any,
+        self, group: CheckpointGroup, model: nn.Module, optimizer: Optimizer | None, extra: Any
     ) -> None:
         self._group = group
         self._extra = extra
@@ -122,7 +119,7 @@ class Contents:
                 axes["group"] = owner.comm.members[0] if owner.comm.world > 1 else self._group.rank
         return "".join(f"{axis}{coordinate}/" for axis, coordinate in axes.items()) + name
 
-    def _read_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def _read_optimizer(self, model: nn.Module, optimizer: Optimizer) -> None:
         named = names.names_by_group(model, optimizer)
         saved = optimizer.state_dict()
         groups = []

@@ -28,7 +28,7 @@ def plain_name(root: nn.Module, key: str) -> str:
 
 
 def module_versions(model: nn.Module, state: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The entries of a state_dict()'s metadata themselves. A wrapper's give way to its module's."""
+    """A state_dict()'s live metadata by plain name. A module's entry replaces its wrapper's."""
     return {plain_name(model, key): value for key, value in getattr(state, "_metadata", {}).items()}
 
 

@@ -25,10 +25,8 @@ if TYPE_CHECKING:
 
 def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) -> None:
     saved, ours = set(saved), set(ours)
-    for only, has, lacks in (
-        (ours - saved, holder, "the checkpoint"),
-        (saved - ours, "the checkpoint", holder),
-    ):
+    sides = ((ours - saved, holder, "the checkpoint"), (saved - ours, "the checkpoint", holder))
+    for only, has, lacks in sides:
         if only:
             more = f" and {len(only) - 1} more" if len(only) > 1 else ""
             raise ValueError(f"{has} has '{min(only)}'{more}, which {lacks} lacks")

@@ -93,8 +93,8 @@ def _connect_devices(
 def _end_with_parents() -> None:
     """torch has no hook for the end of a group, but ends each through one of these two methods.
 
-    Ours go first: an abort may wait for the device, and so for a bucket that only we can abort.
-    Under their own names, pybind11 does not take these functions for a subclass's overrides.
+    Our communicators end first: the parent's abort may wait for the device, and so for a bucket.
+    The replacements must keep these names, or pybind11 would take them for a subclass's overrides.
     """
     groups: Any = dist.ProcessGroup
     real_shutdown, real_abort = groups.shutdown, groups.abort

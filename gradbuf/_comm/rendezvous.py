@@ -128,7 +128,7 @@ class Rendezvous:
         return [m for rank, m in others if not self.store.check([self._key(f"report/{rank}")])]
 
     def _require(self, keys: list[str], own: str | None = None) -> None:
-        """`own`: what this rank has posted."""
+        """Waits for the keys, or names the absent ranks. `own` is what this rank has posted."""
         if store_requests.appear(self.store, keys, self._patience):
             return
         missing = None

@@ -51,8 +51,8 @@ def _superseded_by(inventory: Inventory) -> set[Engine]:
     return covered
 
 
-def _warn_of_lost_shards(engine: Engine) -> None:
-    for member in engine.group.engines:
+def _warn_of_lost_shards(group: EngineGroup) -> None:
+    for member in group.engines:
         if member.reducer.sharded and (name := member.first_unused_gradient()):
             warn(
                 f"wrapping again drops the sharded gradient of '{name}', which no "
@@ -74,7 +74,7 @@ def _add_engine(
             check_group(group, inventory.device)
         superseded = _superseded_by(inventory)
         for engine in superseded:
-            _warn_of_lost_shards(engine)
+            _warn_of_lost_shards(engine.group)
         _build.load()
         _warn_of_an_untested_torch()
     fingerprint = [f"a model on {inventory.device.type}", *settings.describe()]

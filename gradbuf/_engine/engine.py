@@ -23,13 +23,13 @@ class Settings:
     """What the ranks must have in common, apart from the model."""
 
     layout: Layout
-    fp32_grads: bool
-    init_sync: bool
-    init_sync_buffers: bool
-    sync_buffers: bool
-    wire_dtype: torch.dtype
-    position: ModelPosition
-    has_experts: bool
+    fp32_grads: bool = False
+    init_sync: bool = False
+    init_sync_buffers: bool = False
+    sync_buffers: bool = False
+    wire_dtype: torch.dtype = torch.float32
+    position: ModelPosition = ModelPosition()  # noqa: RUF009
+    has_experts: bool = False
     experts: bool = False
     """Whether these parameters are the experts, which a group within the data group reduces."""
     publishes_grad: bool = True

@@ -13,14 +13,10 @@ from gradbuf.integrations import _lightning_shared, _routing
 from gradbuf.optim._interface import gradients_of, whole_state
 
 
-class GradbufFabricStrategy(DDPStrategy):
+class GradbufFabricStrategy(_lightning_shared.Registered, DDPStrategy):
     """Fabric's DDPStrategy on gradbuf. Keywords that are not its own go to gradbuf's wrapper."""
 
     _optimizers: tuple[weakref.ref[Optimizer], ...] = ()
-
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        _lightning_shared.register(strategy_registry, cls)
 
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
         # Not on Lightning's side stream: training would not wait for the first broadcast there.

@@ -8,8 +8,10 @@ from torch.optim import Optimizer
 from gradbuf.integrations._routing import FrameworkScaler
 
 
-def register(registry: Any, strategy: type) -> None:
-    registry.register("gradbuf", strategy, "DDP with fp32 gradient buffers", override=True)
+class Registered:
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register("gradbuf", cls, "DDP with fp32 gradient buffers", override=True)
 
 
 def route_scaler(plugin: Any) -> None:

@@ -35,7 +35,7 @@ class _ManualWrapper(DistributedDataParallel):
         return output
 
 
-class GradbufStrategy(DDPStrategy):
+class GradbufStrategy(_lightning_shared.Registered, DDPStrategy):
     """Lightning's DDPStrategy on gradbuf. Keywords that are not its own go to gradbuf's wrapper."""
 
     model: Any
@@ -48,10 +48,6 @@ class GradbufStrategy(DDPStrategy):
                 "supported, since all ranks get the same gradients. Use DDPStrategy for it."
             )
         self._undo_routing: list[Callable[[], None]] = []
-
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        _lightning_shared.register(strategy_registry, cls)
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         kind = DistributedDataParallel if model.automatic_optimization else _ManualWrapper

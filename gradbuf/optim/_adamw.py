@@ -17,7 +17,7 @@ from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import StepDecision, Tokens
 from gradbuf.optim._gradients import Work
 from gradbuf.optim._loss_scale import LossScale
-from gradbuf.optim._state import LocalParam
+from gradbuf.optim._state import LocalParam, State
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -103,7 +103,7 @@ class AdamW(MainGradOptimizer):
         _state.check_keys("the saved state", saved, ("lr", "betas", "eps", "weight_decay"), "AdamW")
         _check_settings(saved)
 
-    def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
+    def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
         if set(state) != {_state.MASTER}:
             _state.check_keys(f"the state of {name}", state, ("step", *_MOMENTS), "AdamW")
         _state.check_shapes(name, state, (*_MOMENTS, _state.MASTER), shape)

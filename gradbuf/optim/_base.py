@@ -44,7 +44,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
 
     def _assemble(self, options: Options, scale: ScaleState, max_grad_norm: float | None) -> None:
         self._binding = Binding(self, options, self._group_owners)
-        self._gradients = StepGradients(self._binding, scale, self._kind())
+        self._gradients = StepGradients(self._binding, scale)
         self.max_grad_norm = max_grad_norm
 
     def _set_up(self) -> None:
@@ -53,9 +53,6 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._binding.find()
         self._binding.note_counts()
         self._gradients.bind()
-
-    def _kind(self) -> str:
-        return type(self).__name__
 
     @property
     def max_grad_norm(self) -> float | None:

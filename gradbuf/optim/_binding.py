@@ -72,6 +72,8 @@ class Binding:
         self.options = options
         # The inner optimizer of each group. Empty unless the optimizer wraps others.
         self._group_owners = inners
+        kinds = ", ".join(type(inner).__name__ for inner in dict.fromkeys(inners))
+        self.kind = type(optimizer).__name__ + (f"({kinds})" if inners else "")
         # What the state of a parameter covers, unless that is all of it.
         self.held: dict[torch.Tensor, Shard] = {}
         self._params: list[torch.Tensor] = []

@@ -42,14 +42,13 @@ class _Requests:
 class StepGradients:
     """Finishes, unscales, measures and clips the gradients, for the step, scaler and adapters."""
 
-    def __init__(self, binding: Binding, scale: ScaleState, kind: str) -> None:
+    def __init__(self, binding: Binding, scale: ScaleState) -> None:
         self.binding = binding
         self.scale = scale
         self.sharded = binding.options.shard
         self.max_grad_norm: float | None = None
         self.skips = Skips(0, scale.dynamic)
         self.last: StepDecision | None = None
-        self._kind = kind
         self._requests = _Requests()
 
     def bind(self) -> bool:
@@ -58,7 +57,7 @@ class StepGradients:
     def _describe_options(self) -> list[str]:
         limits = {"max_grad_norm": self.max_grad_norm, "clipping": self._requests.max_norm}
         options = vars(self.binding.options) | limits
-        return [self._kind, *(f"{name}={value}" for name, value in options.items())]
+        return [self.binding.kind, *(f"{name}={value}" for name, value in options.items())]
 
     def present(self) -> bool:
         return any(param.grad is not None for param in self.binding.params())

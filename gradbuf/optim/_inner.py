@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradbuf._torch import TorchDispatchMode, schema_of, storage_id, tree_leaves
-from gradbuf.optim._state import is_opaque
+from gradbuf.optim._state import State, is_opaque
 
 Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -37,10 +37,6 @@ def call_within(scope: Scope, function: Callable[[], Any]) -> Any:
     if isinstance(result, contextlib.AbstractContextManager):
         return _Deferred(scope, result)
     return result
-
-
-def call_all(methods: list[Callable[..., Any]], /, *args: Any, **kwargs: Any) -> list[Any]:
-    return [method(*args, **kwargs) for method in methods]
 
 
 class _Deferred(contextlib.ContextDecorator):
@@ -169,7 +165,7 @@ def overrides_carried(optimizer: Any, proxies: Iterable[MasterProxy]) -> Iterato
             del by_id[key]
 
 
-def unpacked(optimizer: Optimizer, state: dict[Any, Any]) -> dict[Any, Any]:
+def unpacked(optimizer: Optimizer, state: State) -> State:
     """A parameter's state as step() needs it. The state_dict() of bitsandbytes nests part of it."""
     nest = getattr(optimizer, "_FSDP_WRAPPED_QUANT_STATE_KEY", None)
     if nest is None or nest not in state:

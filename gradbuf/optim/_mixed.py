@@ -24,7 +24,7 @@ from gradbuf.optim._decision import StepDecision, Tokens
 from gradbuf.optim._gradients import Work
 from gradbuf.optim._inner import MasterProxy
 from gradbuf.optim._loss_scale import LossScale
-from gradbuf.optim._state import LocalParam
+from gradbuf.optim._state import LocalParam, State
 
 # These treat each element by itself, so a shard gets the update that the whole would.
 _ELEMENTWISE = (
@@ -91,8 +91,8 @@ def _call_on_masters(inner: optim.Optimizer, name: str, /, *args: Any, **kwargs:
 class MixedPrecisionOptimizer(MainGradOptimizer):
     """Megatron's way of stepping, around an optimizer that was built on the model's parameters.
 
-    Several, such as Muon and AdamW, share one norm and one loss scale. The wrapper has their very
-    groups, so a scheduler may be attached to either. The keywords are those of AdamW, and
+    Several, such as Muon and AdamW, share one norm and one loss scale. The wrapper shares their
+    group objects, so a scheduler may be attached to either. The keywords are those of AdamW, and
     `elementwise` tells `shard` that an unknown optimizer treats each element by itself.
 
     Methods that an inner optimizer adds, such as eval(), act on the masters and then reach the
@@ -140,7 +140,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         for inner in self._inners:
             for name in _inner.added_methods(inner):
                 vars(inner).setdefault(name, functools.partial(_call_on_masters, inner, name))
-            # What is left belongs to no parameter, as a step count of the whole optimizer may.
+            # The inner optimizer keeps only state that is no parameter's, such as one step count.
             for param in self._binding.params():
                 inner.state.pop(param, None)
             inner.register_step_pre_hook(_refuse_direct_use)
@@ -154,7 +154,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         methods = [getattr(inner, name) for inner in inners if name in _inner.added_methods(inner)]
         if not methods:
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return methods[0] if len(methods) == 1 else functools.partial(_inner.call_all, methods)
+        return methods[0] if len(methods) == 1 else lambda *a, **k: [m(*a, **k) for m in methods]
 
     def _call_inner(
         self, inner: optim.Optimizer, name: str, method: Callable[..., Any], args: Any, kwargs: Any
@@ -192,7 +192,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         inner = self._inners[-1]
         if isinstance(param_group, dict):
             _fingerprint.check_no_options_in(param_group, inner.defaults)
-        # Helpers that it calls must see the parameters themselves.
+        # Its own methods, which this may call, must see the parameters and not proxies.
         self._showing = True
         try:
             inner.add_param_group(param_group)
@@ -204,9 +204,6 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             raise ValueError("gradbuf: a parameter of the new group is in another group already.")
         self.param_groups.append(group)
         self._group_owners.append(inner)
-
-    def _kind(self) -> str:
-        return f"{type(self).__name__}({', '.join(type(o).__name__ for o in self._inners)})"
 
     def _check_group(self, number: int, saved: dict[str, Any]) -> None:
         inner, decoupled = self._group_owners[number], "decoupled_weight_decay"
@@ -220,11 +217,11 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         required = (key for key in inner.defaults if key not in optional)
         _state.check_keys("the saved state", saved, required, type(inner).__name__)
 
-    def _shared_state(self) -> list[dict[Any, Any]]:
+    def _shared_state(self) -> list[State]:
         states = (inner.state.items() for inner in self._inners)
         return [{key: value for key, value in s if not torch.is_tensor(key)} for s in states]
 
-    def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
+    def _restore_shared_state(self, states: list[State]) -> None:
         # torch's tools for state drop empty containers, or leave None in their place.
         padded = itertools.chain(states, itertools.repeat(None))
         for inner, state in zip(self._inners, padded, strict=False):
@@ -232,7 +229,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 del inner.state[key]
             inner.state.update(state or {})
 
-    def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
+    def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
         known = all(type(inner).__module__.startswith("torch.") for inner in self._inners)
         tensors = {key: value for key, value in state.items() if value is not None}
         _state.check_shapes(name, tensors, _PER_ELEMENT if known else [_state.MASTER], shape)

@@ -16,6 +16,8 @@ from gradbuf._engine import Engine
 from gradbuf._torch import map_plain_tensors, tree_leaves, tree_map_only
 from gradbuf.kernels.grad_kernel import DTYPES
 
+State = dict[Any, Any]
+
 MASTER = "master_weight"
 # The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
 EXTRAS = "gradbuf"
@@ -70,9 +72,7 @@ def _is_counter(key: object, value: object) -> bool:
     return key in _COUNTERS and isinstance(value, torch.Tensor) and value.dim() == 0
 
 
-def with_shard_keys(
-    state: dict[Any, Any], param: torch.Tensor, held: Shard | None
-) -> dict[Any, Any]:
+def with_shard_keys(state: State, param: torch.Tensor, held: Shard | None) -> State:
     """Puts a shard's range and memory order into its key, as in "exp_avg@64:128@0,1".
 
     Nothing can then take it for the whole, or for another rank's shard.
@@ -83,9 +83,7 @@ def with_shard_keys(
     return {f"{k}{suffix}" if is_per_element(k, v, param, held) else k: v for k, v in state.items()}
 
 
-def with_plain_keys(
-    state: dict[Any, Any], param: torch.Tensor
-) -> tuple[dict[Any, Any], Shard | None]:
+def with_plain_keys(state: State, param: torch.Tensor) -> tuple[State, Shard | None]:
     """Of entries that differ only in their shard, it keeps one: see check_unmixed()."""
     plain, held = {}, None
     for key, value in state.items():
@@ -102,13 +100,13 @@ def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
     return key, Shard(tuple(param.shape), dims, int(start), int(stop))
 
 
-def without_whole_twins(state: dict[Any, Any], param: torch.Tensor) -> dict[Any, Any]:
+def without_whole_twins(state: State, param: torch.Tensor) -> State:
     """Drops each whole entry that is also there as a shard."""
     sharded = {plain for plain, shard in (_split_key(key, param) for key in state) if shard}
     return {key: value for key, value in state.items() if key not in sharded}
 
 
-def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None:
+def check_unmixed(name: str, state: State, param: torch.Tensor) -> None:
     plain, held = with_plain_keys(state, param)
     if held is None:
         return
@@ -124,7 +122,7 @@ def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None
             )
 
 
-def outline(state: dict[Any, Any], param: torch.Tensor, held: Shard | None) -> list[str]:
+def outline(state: State, param: torch.Tensor, held: Shard | None) -> list[str]:
     """The shards of a parameter's state can be gathered only if their outlines are equal."""
     if held is None:
         return ["whole state" if state else "no state"]
@@ -154,7 +152,7 @@ def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
     return value.shape == grad.shape and value.stride() == grad.stride()
 
 
-def master_of(local: LocalParam, state: dict[Any, Any]) -> torch.Tensor | None:
+def master_of(local: LocalParam, state: State) -> torch.Tensor | None:
     """Makes or converts the master in `state`. An fp32 weight has none."""
     if local.param.dtype not in DTYPES:
         raise ValueError(
@@ -186,7 +184,7 @@ def check_shard(name: str, held: Shard | None, wanted: Shard | None) -> None:
         )
 
 
-def check_cuttable(name: str, state: dict[Any, Any]) -> None:
+def check_cuttable(name: str, state: State) -> None:
     for key, value in state.items():
         if is_opaque(value):
             raise ValueError(
@@ -196,7 +194,7 @@ def check_cuttable(name: str, state: dict[Any, Any]) -> None:
 
 
 def converted(
-    state: dict[Any, Any],
+    state: State,
     param: torch.Tensor,
     held: Shard | None,
     wanted: Shard | None,
@@ -204,7 +202,7 @@ def converted(
     *,
     copy: bool = False,
     to_fp32: bool = False,
-) -> dict[Any, Any]:
+) -> State:
     """Returns the state on the parameter's device, cut down to `wanted` if it is whole.
 
     `to_fp32` is for state that was not made for a master, and so has the weight's dtype.
@@ -234,13 +232,13 @@ def converted(
 
 
 def merged(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The master, but the weight wherever that has been loaded or edited. A step does the same."""
+    """The master, except where the weight has been loaded or edited since. Those elements win."""
     weight = weight.detach().to(master.device)
     return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
 def laid_out(value: torch.Tensor, local: LocalParam, key: str) -> torch.Tensor:
-    """Returns a tensor that fits()."""
+    """Returns a copy with the gradient's dtype, strides and device, as the kernels need."""
     grad = local.grad
     if value.shape != grad.shape:
         raise ValueError(
@@ -259,14 +257,12 @@ def gathered(shard: torch.Tensor, held: Shard, engine: Engine) -> torch.Tensor:
     return held.reshape(flat)
 
 
-def check_keys(subject: str, saved: dict[Any, Any], keys: Iterable[str], kind: str) -> None:
+def check_keys(subject: str, saved: State, keys: Iterable[str], kind: str) -> None:
     if missing := [key for key in keys if key not in saved]:
         raise ValueError(f"gradbuf: {subject} has no '{missing[0]}', so it is not {kind}'s.")
 
 
-def check_shapes(
-    name: str, state: dict[Any, Any], keys: Iterable[str], shape: tuple[int, ...]
-) -> None:
+def check_shapes(name: str, state: State, keys: Iterable[str], shape: tuple[int, ...]) -> None:
     for key in keys:
         if key in state and getattr(state[key], "shape", None) != shape:
             found = tuple(state[key].shape) if torch.is_tensor(state[key]) else state[key]

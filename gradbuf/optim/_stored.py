@@ -23,7 +23,7 @@ from gradbuf.optim import _fingerprint, _inner, _state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
-from gradbuf.optim._state import LocalParam
+from gradbuf.optim._state import LocalParam, State
 
 _Group = dict[str, Any]
 
@@ -43,14 +43,14 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _check_group(self, number: int, saved: _Group) -> None:
         """Raises if the saved group is of a kind that this optimizer cannot continue."""
 
-    def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
+    def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
         """The same for one parameter's state. `shape` is what per-element tensors must have."""
 
-    def _shared_state(self) -> list[dict[Any, Any]]:
+    def _shared_state(self) -> list[State]:
         """Of each inner optimizer, the state that belongs to no parameter."""
         return []
 
-    def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
+    def _restore_shared_state(self, states: list[State]) -> None:
         """Replaces it."""
 
     def _counters_on_device(self, group: _Group) -> bool:

@@ -13,7 +13,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from gradbuf.kernels import accumulate, adamw, norm
-from gradbuf.kernels.formats import DTYPES
+from gradbuf.kernels.common import DTYPES
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """What a release stored still opens, and what it offered is still there."""
 
 import json
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +35,34 @@ def test_training_goes_on_from_what_was_stored(rank, release, case, form):
     torch.testing.assert_close(model.state_dict(), unbroken.state_dict())
     torch.testing.assert_close(*(o.full_state_dict()["state"] for o in (optimizer, its_optimizer)))
     assert optimizer.scaler.get_scale() == 8
+
+
+# Every class that the release could put into a pickle, and that has moved since.
+MOVED = {
+    "gradbuf._ddp.DistributedDataParallel": "DistributedDataParallel",
+    "gradbuf._engine.Settings": "Settings",
+    "gradbuf._layout.BucketCaps": "BucketCaps",
+    "gradbuf._parallel.Place": "ModelPosition",
+    "gradbuf._report.BucketReport": "BucketReport",
+    "gradbuf._report.Report": "Report",
+    "gradbuf._slices.Slice": "Shard",
+    "gradbuf.integrations._lightning_shared._Scaler": "FrameworkScaler",
+    "gradbuf.integrations._routing.HostScaler": "FrameworkScaler",
+    "gradbuf.optim._base.Options": "Options",
+    "gradbuf.optim._scaler.DynamicLossScale": "DynamicLossScale",
+}
+
+
+def test_the_first_import_of_a_process_may_be_of_an_old_path(release):
+    load = "import pickle; print(pickle.loads(b'cgradbuf._slices\\nSlice\\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", load], text=True) == "Shard\n"
+
+
+@pytest.mark.parametrize("path", MOVED)
+def test_a_class_is_found_under_its_old_path(release, path):
+    module, name = path.rsplit(".", 1)
+    found = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert MOVED[path] in [cls.__name__ for cls in found.__mro__]
 
 
 def positional(parameters):

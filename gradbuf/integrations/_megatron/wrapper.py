@@ -8,7 +8,6 @@ from torch import nn
 
 from gradbuf import _torch
 from gradbuf._buffers import all_names
-from gradbuf._comm import ModelPosition
 from gradbuf._engine import Engine, EngineGroup, Report, Settings, make_report
 
 # Megatron's layers and TransformerEngine's say under these names that they add into `main_grad`.
@@ -21,19 +20,8 @@ def direct_names(module: nn.Module, configured: bool = False) -> set[str]:
     return all_names(module) if configured or any(switches) else set()
 
 
-# Megatron broadcasts weights on request only, and buffers never. Callers give the layout.
-settings_for = functools.partial(
-    Settings,
-    fp32_grads=False,
-    init_sync=False,
-    init_sync_buffers=False,
-    sync_buffers=False,
-    wire_dtype=torch.float32,
-    position=ModelPosition(),
-    has_experts=False,
-    publishes_grad=False,
-    own_optimizers=False,
-)
+# Megatron reads `main_grad` alone, steps with its own optimizers, and broadcasts on request only.
+settings_for = functools.partial(Settings, publishes_grad=False, own_optimizers=False)
 
 
 class MegatronWrapper(nn.Module):

@@ -1,4 +1,4 @@
-"""Conversions between fp32 and a kernel's other dtype.
+"""What the Triton kernels share: conversions from and to fp32, and reading their tables.
 
 The interpreter's own conversions of bf16 are inexact, so bf16 goes through its bits.
 """
@@ -31,3 +31,27 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         rounded = value.to(DTYPE)
     return rounded
+
+
+@triton.jit
+def find_row(
+    table: tl.tensor, rows: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Each row begins with its first block. Returns the last that starts at or before `block`."""
+    low = rows * 0
+    high = rows
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(table + middle * COLUMNS) <= block
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """`ALIGNED` is a promise that nothing checks, so give it only where the address was tested."""
+    typed = address.to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        typed = tl.multiple_of(typed, 16)
+    return typed
