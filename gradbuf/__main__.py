@@ -1,7 +1,5 @@
 """`python -m gradbuf check`: builds the extension and verifies the kernels on every device."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import platform
@@ -12,8 +10,8 @@ from importlib import metadata
 import torch
 
 import gradbuf
-from gradbuf import _backends, _build, _devices
-from gradbuf.optim import _kernels
+from gradbuf import _build, _devices
+from gradbuf.kernels import grad_kernel, step_kernels
 
 
 def _version(distribution: str) -> str:
@@ -29,11 +27,11 @@ def _build_extension() -> str:
 
 
 def _check_device(device: torch.device) -> str:
-    backend = _backends.native(device)
-    _backends.verify(backend, device)
-    _kernels.verify(_kernels.native(device), device)
+    chosen = grad_kernel.native(device)
+    grad_kernel.verify(chosen, device)
+    step_kernels.verify(step_kernels.native(device), device)
     name = "" if device.type == "cpu" else f" on {_devices.name_of(device)}"
-    return f"{backend.name} kernels match the reference{name}"
+    return f"{chosen.name} kernels match the reference{name}"
 
 
 def _passes(subject: str, step: Callable[[], str]) -> bool:
@@ -53,10 +51,8 @@ def check() -> bool:
     if not _passes("extension", _build_extension):
         return False
     gpus = _devices.accelerators()
-    results = [
-        _passes(str(device), functools.partial(_check_device, device))
-        for device in (torch.device("cpu"), *gpus)
-    ]
+    devices = (torch.device("cpu"), *gpus)
+    results = [_passes(str(device), functools.partial(_check_device, device)) for device in devices]
     if not gpus:
         print(f"{'gpu':<10} none")
     return all(results)

@@ -1,7 +1,5 @@
 """What gradbuf asks of a device: the CPU, or whichever accelerator torch has."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 
@@ -12,10 +10,6 @@ def accelerators() -> list[torch.device]:
     kind = torch.accelerator.current_accelerator(check_available=True)
     count = 0 if kind is None else torch.accelerator.device_count()
     return [torch.device(kind.type, index) for index in range(count) if kind is not None]
-
-
-def is_supported(device: torch.device) -> bool:
-    return device.type == "cpu" or device in accelerators()
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:

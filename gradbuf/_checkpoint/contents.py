@@ -7,13 +7,11 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "rank_local": [names of parameters that differed between replicas]
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
-        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sliced
+        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded
         "other_state": the entries that belong to no parameter
-        "unjoinable": {name: (order, start, stop)} of state that fits only this rank's slice, if any
+        "unjoinable": {name: (order, start, stop)} of state that fits only this rank's shard, if any
     "extra": the caller's
 """
-
-from __future__ import annotations
 
 import io
 import math
@@ -22,14 +20,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from gradbuf import _engine
+from gradbuf import _torch
+from gradbuf._buffers import LocalTensor, Shard
 from gradbuf._checkpoint import names
-from gradbuf._checkpoint.parts import Part
-from gradbuf._checkpoint.party import Party
-from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors
-from gradbuf.optim._stored import StoredOptimizer
+from gradbuf._checkpoint.group import CheckpointGroup
+from gradbuf._engine import owner_of
+from gradbuf.optim import _state
+from gradbuf.optim._interface import gradients_of
+
+_Leaf = dict[str, Any]
 
 
 def index_key(rank: int) -> str:
@@ -60,9 +61,7 @@ def model_state(model: nn.Module) -> dict[str, Any]:
     """By the model's own keys. Parameters are the Parameter objects."""
     state = model.state_dict(keep_vars=True)
     for key, value in state.items():
-        if torch.is_tensor(value) and torch._C._dispatch_keys(value).has(
-            torch._C.DispatchKey.Python
-        ):
+        if torch.is_tensor(value) and _torch.dispatches_to_python(value):
             raise ValueError(
                 f"'{key}' is a {type(value).__name__}, and only plain tensors are supported"
             )
@@ -74,12 +73,12 @@ def _is_stored_apart(value: object) -> bool:
 
 
 class Contents:
-    """Not collective."""
+    """Collects this rank's tensors and their index. Not collective."""
 
     def __init__(
-        self, party: Party, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any
+        self, group: CheckpointGroup, model: nn.Module, optimizer: Optimizer | None, extra: Any
     ) -> None:
-        self._party = party
+        self._group = group
         self._extra = extra
         state = model_state(model)
         self._modules = names.module_versions(model, state)
@@ -88,23 +87,18 @@ class Contents:
         self._keys = {name: self._key(name, value) for name, value in self._model.items()}
         # Only a wrapper's parameters are sure to be the same on all replicas.
         self.checksums: dict[str, object] = {
-            self._keys[name]: _tensors.checksum(value)
+            self._keys[name]: _state.checksum(value)
             for name, value in self._model.items()
-            if _is_stored_apart(value) and _engine.owner_of(value) is None
+            if _is_stored_apart(value) and owner_of(value) is None
         }
         self._optimizer: dict[str, Any] | None = None
-        self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Slice | None]] = {}
+        self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Shard | None]] = {}
         if optimizer is not None:
             self._read_optimizer(model, optimizer)
-        states = [state.values() for _, state, _ in self._state.values()]
-        inline = [
-            v
-            for values in (self._model.values(), *states)
-            for v in values
-            if not _is_stored_apart(v)
-        ]
+        states = [value for _, state, _ in self._state.values() for value in state.values()]
+        inline = [v for v in (*self._model.values(), *states) if not _is_stored_apart(v)]
         _check_loadable(extra, "extra")
-        opaque = {type(v): v for values in states for v in values if _tensors.is_opaque(v)}
+        opaque = {type(v): v for v in states if _state.is_opaque(v)}
         for kind, example in opaque.items():
             _check_loadable(example, f"the optimizer's {kind.__name__}")
         _check_loadable(
@@ -112,39 +106,32 @@ class Contents:
         )
 
     def _key(self, name: str, value: object) -> str:
-        """Ranks with the same key hold the same tensor, or slices of it."""
-        owner = _engine.owner_of(value) if isinstance(value, nn.Parameter) else None
-        axes = self._party.coordinates
+        """Ranks with the same key hold the same tensor, or shards of it."""
+        owner = owner_of(value) if isinstance(value, nn.Parameter) else None
+        axes = dict(self._group.coordinates)
         if owner is not None:
             if not owner.settings.experts:
                 axes.pop("expert", None)
-            sharers = self._party.world // math.prod(self._party.sizes[axis] for axis in axes)
-            if owner.channel.world < sharers:
+            sharers = self._group.world // math.prod(self._group.sizes[axis] for axis in axes)
+            if owner.comm.world < sharers:
                 # It is reduced over a group of the user's own, so other groups have other values.
                 self._in_subgroups.add(name)
-                axes["group"] = (
-                    owner.channel.members[0] if owner.channel.world > 1 else self._party.rank
-                )
+                axes["group"] = owner.comm.members[0] if owner.comm.world > 1 else self._group.rank
         return "".join(f"{axis}{coordinate}/" for axis, coordinate in axes.items()) + name
 
-    def _read_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def _read_optimizer(self, model: nn.Module, optimizer: Optimizer) -> None:
         named = names.names_by_group(model, optimizer)
         saved = optimizer.state_dict()
         groups = []
-        for group, values, own, algorithm in zip(
-            optimizer.param_groups,
-            saved["param_groups"],
-            named,
-            names.algorithms(optimizer),
-            strict=True,
-        ):
+        rows = zip(saved["param_groups"], named, names.algorithms(optimizer), strict=True)
+        for group, (values, own, algorithm) in zip(optimizer.param_groups, rows, strict=True):
             settings = {k: v for k, v in values.items() if k not in ("params", "param_names")}
             groups.append({"algorithm": algorithm, "params": own, "settings": settings})
             for param, index, name in zip(group["params"], values["params"], own, strict=True):
                 if state := saved["state"].get(index):
                     state, held = _state.with_plain_keys(state, param)
-                    if held is None and isinstance(optimizer, StoredOptimizer):
-                        held = optimizer._held.get(param)
+                    if held is None and (gradients := gradients_of(optimizer)):
+                        held = gradients.binding.held.get(param)
                     self._check_covered(name, param, held)
                     self._state[name] = (param, state, held)
                     self._keys.setdefault(name, self._key(name, param))
@@ -157,44 +144,42 @@ class Contents:
         # No name in a model starts with a dot.
         return f".optimizer/{self._keys[name]}"
 
-    def _check_covered(self, name: str, param: torch.Tensor, held: Slice | None) -> None:
-        owner = _engine.owner_of(param)
-        if held is not None and owner is not None and owner.channel.world > 1:
-            if not set(owner.channel.members) <= set(self._party.members):
+    def _check_covered(self, name: str, param: torch.Tensor, held: Shard | None) -> None:
+        owner = owner_of(param)
+        if held is not None and owner is not None and owner.comm.world > 1:
+            if not set(owner.comm.members) <= set(self._group.members):
                 raise ValueError(
-                    f"the state of '{name}' is sharded over ranks {owner.channel.members}, and "
+                    f"the state of '{name}' is sharded over ranks {owner.comm.members}, and "
                     "process_group lacks some of them"
                 )
 
-    def items(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, Part | bytes]:
+    def items(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, LocalTensor | bytes]:
         varying = {
             key
             for key, own in self.checksums.items()
             if any(others.get(key, own) != own for others in checksums_by_rank)
         }
-        unjoinable = {
+        ungatherable = {
             name: (held.order, held.start, held.stop)
             for name, (_, state, held) in self._state.items()
             if held is not None
-            and (self._outline_key(name) in varying or any(map(_tensors.is_opaque, state.values())))
+            and (self._outline_key(name) in varying or any(map(_state.is_opaque, state.values())))
         }
-        items: dict[str, Part | bytes] = {}
+        items: dict[str, LocalTensor | bytes] = {}
 
-        def leaf(
-            kind: str, name: str, suffix: str, value: Any, held: Slice | None
-        ) -> dict[str, Any]:
+        def leaf(kind: str, name: str, suffix: str, value: Any, held: Shard | None) -> _Leaf:
             if not _is_stored_apart(value):
                 return {"value": value}
-            mine = f"rank{self._party.rank}/" if self._keys[name] in varying else ""
+            mine = f"rank{self._group.rank}/" if self._keys[name] in varying else ""
             key = f"{kind}/{mine}{self._keys[name]}{suffix}"
-            opaque = kind == "optimizer" and _tensors.is_opaque(value)
-            items[key] = _to_bytes(value) if opaque else Part(value.detach(), held)
+            opaque = kind == "optimizer" and _state.is_opaque(value)
+            items[key] = _to_bytes(value) if opaque else LocalTensor(value.detach(), held)
             return {"key": key}
 
-        def entry(name: str, key: Any) -> dict[str, Any]:
+        def entry(name: str, key: Any) -> _Leaf:
             param, state, held = self._state[name]
             value = state[key]
-            if name in unjoinable:
+            if name in ungatherable:
                 return {"value": value}
             if _state.is_per_element(key, value, param, held):
                 return leaf("optimizer", name, f"/{key}", value, held) | {"per_element": True}
@@ -202,20 +187,15 @@ class Contents:
                 return {"value": value}
             return leaf("optimizer", name, f"/{key}", value, None)
 
-        state = {
-            name: {key: entry(name, key) for key in s} for name, (_, s, _) in self._state.items()
-        }
+        states = {n: {key: entry(n, key) for key in s} for n, (_, s, _) in self._state.items()}
+        params = (name for name, value in self._model.items() if isinstance(value, nn.Parameter))
+        local = (n for n in params if self._keys[n] in varying or n in self._in_subgroups)
+        optimizer = {"state": states, "unjoinable": ungatherable}
         index = {
             "model": {name: leaf("model", name, "", v, None) for name, v in self._model.items()},
             "modules": self._modules,
-            "rank_local": [
-                name
-                for name, value in self._model.items()
-                if isinstance(value, nn.Parameter)
-                and (self._keys[name] in varying or name in self._in_subgroups)
-            ],
-            "optimizer": self._optimizer
-            and self._optimizer | {"state": state, "unjoinable": unjoinable},
+            "rank_local": list(local),
+            "optimizer": self._optimizer and self._optimizer | optimizer,
             "extra": self._extra,
         }
-        return items | {index_key(self._party.rank): _to_bytes(index)}
+        return items | {index_key(self._group.rank): _to_bytes(index)}

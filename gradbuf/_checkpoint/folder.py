@@ -7,8 +7,6 @@ A save deletes only files that are known to be gradbuf's: those that the manifes
 with a save's names in a data folder whose own name is signed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json
@@ -184,7 +182,7 @@ def read_manifest(root: Path) -> Manifest:
 
 
 def verify_files(root: Path, manifest: Manifest, rank: int, world: int) -> None:
-    """Checks this rank's share of them."""
+    """The ranks divide the files among them."""
     for name in sorted(manifest.files)[rank::world]:
         file, wanted = root / manifest.data / name, manifest.files[name]
         if not file.is_file():

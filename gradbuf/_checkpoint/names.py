@@ -1,13 +1,12 @@
 """Names that do not depend on how a model is wrapped or compiled."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradbuf.optim import MixedPrecisionOptimizer
+from gradbuf.optim import AdamW
+from gradbuf.optim._interface import gradients_of
 
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 
@@ -29,7 +28,7 @@ def plain_name(root: nn.Module, key: str) -> str:
 
 
 def module_versions(model: nn.Module, state: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The entries of a state_dict()'s metadata themselves. A wrapper's give way to its module's."""
+    """A state_dict()'s live metadata by plain name. A module's entry replaces its wrapper's."""
     return {plain_name(model, key): value for key, value in getattr(state, "_metadata", {}).items()}
 
 
@@ -49,11 +48,10 @@ def algorithms(optimizer: torch.optim.Optimizer) -> list[str]:
     """For each group, the name of the class that gives its state a meaning."""
 
     def name(owner: torch.optim.Optimizer) -> str:
-        modules = ("torch.optim.", "gradbuf.optim._adamw")
-        stock = (cls for cls in type(owner).__mro__ if cls.__module__.startswith(modules))
+        classes = type(owner).__mro__
+        stock = (c for c in classes if c is AdamW or c.__module__.startswith("torch.optim."))
         nearest = next(stock, torch.optim.Optimizer)
         return (type(owner) if nearest is torch.optim.Optimizer else nearest).__name__
 
-    if isinstance(optimizer, MixedPrecisionOptimizer):
-        return list(map(name, optimizer._group_owners))
-    return [name(optimizer)] * len(optimizer.param_groups)
+    ours, numbers = gradients_of(optimizer), range(len(optimizer.param_groups))
+    return [name(ours.binding.owner_of_group(n) if ours else optimizer) for n in numbers]

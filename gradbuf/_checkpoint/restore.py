@@ -1,4 +1,4 @@
-"""Checks a checkpoint against a model and an optimizer, and reads this rank's share of it.
+"""Checks a checkpoint against a model and an optimizer, and reads this rank's part of it.
 
 Everything is read into host memory first, so that a failure on any rank changes nothing.
 """
@@ -12,59 +12,50 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from gradbuf._buffers import LocalTensor, Shard
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
-from gradbuf._checkpoint.parts import Part
-from gradbuf._checkpoint.party import Party
-from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors, _terms
-from gradbuf.optim._stored import StoredOptimizer
+from gradbuf._checkpoint.group import CheckpointGroup
+from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim._interface import check_loadable, gradients_of
 
 if TYPE_CHECKING:
     from gradbuf._checkpoint.storage import Reader
 
 
-def bind(optimizer: torch.optim.Optimizer | None) -> None:
-    """Collective if the optimizer was built before its model was wrapped."""
-    if isinstance(optimizer, StoredOptimizer):
-        optimizer._bind()
-
-
 def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) -> None:
     saved, ours = set(saved), set(ours)
-    for only, has, lacks in (
-        (ours - saved, holder, "the checkpoint"),
-        (saved - ours, "the checkpoint", holder),
-    ):
+    sides = ((ours - saved, holder, "the checkpoint"), (saved - ours, "the checkpoint", holder))
+    for only, has, lacks in sides:
         if only:
             more = f" and {len(only) - 1} more" if len(only) > 1 else ""
             raise ValueError(f"{has} has '{min(only)}'{more}, which {lacks} lacks")
 
 
-class Staged:
-    def __init__(self, party: Party, manifest: Manifest, reader: Reader) -> None:
-        for axis in manifest.sizes | party.sizes:
-            saved, ours = manifest.sizes.get(axis, 1), party.sizes.get(axis, 1)
+class Restorer:
+    def __init__(self, group: CheckpointGroup, manifest: Manifest, reader: Reader) -> None:
+        for axis in manifest.sizes | group.sizes:
+            saved, ours = manifest.sizes.get(axis, 1), group.sizes.get(axis, 1)
             if saved != ours:
                 raise ValueError(
                     f"the checkpoint was saved with {axis}={saved}, and this run has "
                     f"{axis}={ours}. Only the number of data-parallel ranks may change. Wrap a "
                     "split model, with its parallel_groups, before you load it"
                 )
-        same_world = len(manifest.ranks) == party.world
-        if party.coordinates not in manifest.ranks:
-            raise ValueError(f"the checkpoint lacks this rank's part, {party.coordinates}")
-        same_world = same_world and manifest.ranks[party.rank] == party.coordinates
-        source = party.rank if same_world else manifest.ranks.index(party.coordinates)
+        same_world = len(manifest.ranks) == group.world
+        if group.coordinates not in manifest.ranks:
+            raise ValueError(f"the checkpoint lacks this rank's part, {group.coordinates}")
+        same_world = same_world and manifest.ranks[group.rank] == group.coordinates
+        source = group.rank if same_world else manifest.ranks.index(group.coordinates)
         self._index = contents.from_bytes(reader.read_bytes(contents.index_key(source)))
         if self._index["rank_local"] and not same_world:
             raise ValueError(
                 f"'{self._index['rank_local'][0]}' differs between the {len(manifest.ranks)} ranks "
-                f"that saved it, so {party.world} cannot load it"
+                f"that saved it, so {group.world} cannot load it"
             )
         self.extra = self._index["extra"]
         self._reader = reader
-        self._parts: dict[str, Part] = {}
+        self._tensors: dict[str, LocalTensor] = {}
         self.model_state: dict[str, Any] = {}
         self.optimizer_state: dict[str, Any] = {}
 
@@ -72,10 +63,10 @@ class Staged:
         self._plan_model(model)
         if optimizer is not None:
             self._plan_optimizer(model, optimizer)
-        self._reader.fill(self._parts)
+        self._reader.fill(self._tensors)
 
-    def _stage(
-        self, leaf: dict[str, Any], like: torch.Tensor | None = None, wanted: Slice | None = None
+    def _plan_leaf(
+        self, leaf: dict[str, Any], like: torch.Tensor | None = None, wanted: Shard | None = None
     ) -> Any:
         if "value" in leaf:
             return leaf["value"]
@@ -84,14 +75,13 @@ class Staged:
             # torch's fused optimizers pair a parameter's elements with its state's by memory.
             tensor = torch.empty_like(like, dtype=dtype, device="cpu")
         else:
-            tensor = torch.empty(
-                shape if wanted is None else (wanted.numel,), dtype=dtype, device="cpu"
-            )
-        self._parts[leaf["key"]] = Part(tensor, wanted)
+            shape = shape if wanted is None else torch.Size([wanted.numel])
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        self._tensors[leaf["key"]] = LocalTensor(tensor, wanted)
         return tensor
 
-    def _stage_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Slice | None) -> Any:
-        """The metadata does not tell if an entry in one piece has a class of its own."""
+    def _plan_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Shard | None) -> Any:
+        """Reads an entry in one piece at once, since only that shows whether it is a subclass."""
         if "value" in leaf:
             return leaf["value"]
         key, per_element = leaf["key"], leaf.get("per_element")
@@ -101,11 +91,11 @@ class Staged:
         elif wanted is None or wanted.numel > 0:
             data = self._reader.read_if_in_one_piece(key)
         if data is None:
-            return self._stage(leaf, param, wanted) if per_element else self._stage(leaf)
+            return self._plan_leaf(leaf, param, wanted) if per_element else self._plan_leaf(leaf)
         value = contents.from_bytes(data)
         if wanted is not None:
             _state.check_cuttable("the checkpoint", {key: value})
-        if _tensors.is_opaque(value) or not per_element:
+        if _state.is_opaque(value) or not per_element:
             return value
         if wanted is not None:
             return wanted.cut(value).clone()
@@ -128,45 +118,40 @@ class Staged:
                         f"'{name}' is {dtype} of shape {tuple(shape)} in the checkpoint, and "
                         f"{ours.dtype} of shape {tuple(ours.shape)} in the model"
                     )
-            self.model_state[key] = self._stage(leaf)
+            self.model_state[key] = self._plan_leaf(leaf)
 
     def _plan_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved = self._index["optimizer"]
         if saved is None:
             raise ValueError("the checkpoint has no optimizer state, so pass the model alone")
-        ours = isinstance(optimizer, StoredOptimizer)
+        ours = gradients_of(optimizer)
         named = names.names_by_group(model, optimizer)
         self._check_groups(named, names.algorithms(optimizer))
         groups, states = [], dict(saved["other_state"])
         numbers = itertools.count()
-        left_out = _terms.IMPLEMENTATION if ours else (*_terms.IMPLEMENTATION, _state.EXTRAS)
-        for group, own, saved_group in zip(
-            optimizer.param_groups, named, saved["groups"], strict=True
-        ):
+        left_out = (*_fingerprint.IMPLEMENTATION, *([] if ours else [_state.EXTRAS]))
+        rows = zip(optimizer.param_groups, named, saved["groups"], strict=True)
+        for group, own, saved_group in rows:
             settings = {k: v for k, v in saved_group["settings"].items() if k not in left_out}
             indices = [next(numbers) for _ in own]
             groups.append(group | settings | {"params": indices})
             for param, name, index in zip(group["params"], own, indices, strict=True):
-                wanted = (
-                    optimizer._slice_of(param) if isinstance(optimizer, StoredOptimizer) else None
-                )
-                self._check_same_slice(name, wanted)
+                wanted = ours.binding.shard_of(param) if ours else None
+                self._check_same_shard(name, wanted)
                 state = {
-                    key: self._stage_entry(leaf, param, wanted)
+                    key: self._plan_entry(leaf, param, wanted)
                     for key, leaf in saved["state"].get(name, {}).items()
                     if ours or key != _state.MASTER
                 }
                 if state:
-                    states[index] = _state.with_sliced_keys(state, param, wanted)
+                    states[index] = _state.with_shard_keys(state, param, wanted)
         self.optimizer_state = {"state": states, "param_groups": groups}
-        if isinstance(optimizer, StoredOptimizer):
-            optimizer._match(self.optimizer_state)
+        if gradients_of(optimizer):
+            check_loadable(optimizer, self.optimizer_state)
 
-    def _check_same_slice(self, name: str, wanted: Slice | None) -> None:
+    def _check_same_shard(self, name: str, wanted: Shard | None) -> None:
         saved = self._index["optimizer"].get("unjoinable", {}).get(name)
-        if saved is not None and (
-            wanted is None or saved != (wanted.order, wanted.start, wanted.stop)
-        ):
+        if saved not in (None, wanted and (wanted.order, wanted.start, wanted.stop)):
             raise ValueError(
                 f"the optimizer's state of '{name}' is not one value for each element, so its "
                 "slices cannot be cut anew. Load it with shard=True, and with the ranks and the "
@@ -174,7 +159,7 @@ class Staged:
             )
 
     def _check_groups(self, named: list[list[str]], algorithms: list[str]) -> None:
-        """Parameters may change places within a group. Groups may not: schedulers go by place."""
+        """Parameters may be reordered within a group. Groups may not: schedulers go by index."""
         groups = self._index["optimizer"]["groups"]
         saved_names = (name for group in groups for name in group["params"])
         _check_same_names(saved_names, (name for own in named for name in own), "the optimizer")
@@ -182,9 +167,8 @@ class Staged:
             raise ValueError(
                 f"the saved optimizer has {len(groups)} group(s), and this one {len(named)}"
             )
-        for number, (group, own, algorithm) in enumerate(
-            zip(groups, named, algorithms, strict=True)
-        ):
+        rows = zip(groups, named, algorithms, strict=True)
+        for number, (group, own, algorithm) in enumerate(rows):
             _check_same_names(group["params"], own, f"the optimizer's group {number}")
             if group["algorithm"] != algorithm:
                 raise ValueError(

@@ -1,7 +1,5 @@
 """Accelerate's Accelerator, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os
@@ -13,11 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gradbuf._ddp import DistributedDataParallel
-from gradbuf.integrations import _hosts, _routing
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
+from gradbuf.integrations import _frameworks, _routing
+from gradbuf.optim._interface import gradients_of, whole_state
 
-_hosts.require("accelerate", (1, 16), (2,), "accelerate")
+_frameworks.require("accelerate", (1, 16), (2,), "accelerate")
 
 import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
@@ -43,7 +41,7 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() == "true"
 
 
-def _check_arguments(arguments: Mapping[str, Any]) -> None:
+def _check_arguments(**arguments: Any) -> None:
     """This comes before Accelerate sees them, since it records a plugin in the environment."""
     for name, (keywords, variable) in _OTHER_ENGINES.items():
         if _is_set(variable) or any(arguments.get(keyword) is not None for keyword in keywords):
@@ -101,7 +99,7 @@ class Accelerator(accelerate.Accelerator):
         self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         signature = inspect.signature(accelerate.Accelerator)
-        _check_arguments(signature.bind(*args, **kwargs).arguments)
+        _check_arguments(**signature.bind(*args, **kwargs).arguments)
         super().__init__(*args, **kwargs)
         self._set_up(gradbuf_kwargs)
 
@@ -127,7 +125,7 @@ class Accelerator(accelerate.Accelerator):
 
     @scaler.setter
     def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
-        self.__dict__["scaler"] = scaler and _routing.HostScaler.replacing(scaler)
+        self.__dict__["scaler"] = scaler and _routing.FrameworkScaler.replacing(scaler)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -165,8 +163,7 @@ class Accelerator(accelerate.Accelerator):
     def _wrap(self, module: nn.Module) -> DistributedDataParallel:
         if module in self._wrappers:
             wrapper, params = self._wrappers[module]
-            retired = wrapper._engine is not None and not wrapper._engine.family
-            if not retired and params == list(map(id, module.parameters())):
+            if not engine_group_of(wrapper).closed and params == list(map(id, module.parameters())):
                 return wrapper
         handler = self.ddp_handler
         kwargs = {} if handler is None else handler.to_kwargs()
@@ -186,7 +183,7 @@ class Accelerator(accelerate.Accelerator):
         for prepared in self._optimizers:
             if _bare(prepared) is bare:
                 return prepared
-        if not isinstance(bare, MainGradOptimizer):
+        if gradients_of(bare) is None:
             return super().prepare_optimizer(optimizer, device_placement)
         if not (isinstance(optimizer, _PreparedOptimizer) and optimizer.scaler is self.scaler):
             optimizer = _PreparedOptimizer(bare, device_placement=False, scaler=self.scaler)
@@ -199,7 +196,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _place_optimizer_state(self) -> None:
         """State that was loaded before the model moved follows it."""
-        for optimizer in _routing.ours(self._bare_optimizers()):
+        for optimizer in filter(gradients_of, self._bare_optimizers()):
             if any(
                 torch.is_tensor(value) and value.ndim > 0 and value.device != param.device
                 for param, state in optimizer.state.items()
@@ -214,10 +211,10 @@ class Accelerator(accelerate.Accelerator):
         super().unscale_gradients(optimizer)
         chosen = self._optimizers if optimizer is None else optimizer
         chosen = chosen if isinstance(chosen, (list, tuple)) else [chosen]
-        for own in _routing.ours(map(_bare, chosen)):
+        for gradients in _routing.ours(map(_bare, chosen)):
             # Sharded gradients cannot be read, so their step unscales them.
-            if not own._options.shard:
-                own.scaler.unscale_(own)
+            if gradients.scale.enabled and not gradients.sharded:
+                gradients.unscale()
 
     def clip_grad_norm_(
         self, parameters: _routing.Parameters, max_norm: float, norm_type: float = 2
@@ -238,7 +235,7 @@ class Accelerator(accelerate.Accelerator):
         ours = [o for o in self._optimizers if isinstance(o, _PreparedOptimizer)]
         try:
             for prepared in ours:
-                prepared._whole_state = _routing.whole_state(prepared.optimizer)
+                prepared._whole_state = whole_state(prepared.optimizer)
             yield
         finally:
             for prepared in ours:

@@ -1,10 +1,8 @@
 """Strategies for Lightning's Trainer and Fabric. Importing this registers both as "gradbuf"."""
 
-from __future__ import annotations
+from gradbuf.integrations import _frameworks
 
-from gradbuf.integrations import _hosts
-
-_hosts.require("lightning", (2, 6), (3,), "lightning")
+_frameworks.require("lightning", (2, 6), (3,), "lightning")
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY as _FABRIC_REGISTRY  # noqa: E402
 from lightning.pytorch.strategies import StrategyRegistry as _TRAINER_REGISTRY  # noqa: E402

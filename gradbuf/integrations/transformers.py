@@ -1,16 +1,14 @@
 """The transformers Trainer, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from gradbuf.integrations import _hosts, _routing
+from gradbuf.integrations import _frameworks, _routing
 
-_hosts.require("transformers", (5, 27), (6,), "transformers")
-_hosts.require("accelerate", (1, 16), (2,), "transformers")
+_frameworks.require("transformers", (5, 27), (6,), "transformers")
+_frameworks.require("accelerate", (1, 16), (2,), "transformers")
 
 import accelerate  # noqa: E402
 import transformers  # noqa: E402
@@ -27,12 +25,10 @@ __all__ = ["Trainer"]
 
 def _check_training_arguments(args: Any) -> None:
     _check_arguments(
-        {
-            "deepspeed_plugin": args.deepspeed or args.deepspeed_plugin,
-            "fsdp_plugin": args.fsdp or None,
-            "mixed_precision": args.mixed_precision,
-            "parallelism_config": args.parallelism_config,
-        }
+        deepspeed_plugin=args.deepspeed or args.deepspeed_plugin,
+        fsdp_plugin=args.fsdp or None,
+        mixed_precision=args.mixed_precision,
+        parallelism_config=args.parallelism_config,
     )
     optim = getattr(args.optim, "value", args.optim)
     if "lomo" in optim or "layerwise" in optim:
@@ -96,7 +92,7 @@ class Trainer(transformers.Trainer):
         # A second train() keeps the wrapper, though the accelerator has been told to forget it.
         self.accelerator.prepare_model(model)
         optimizers = _routing.ours(self.accelerator._bare_optimizers())
-        if self.args.enable_jit_checkpoint and any(o._options.shard for o in optimizers):
+        if self.args.enable_jit_checkpoint and any(own.sharded for own in optimizers):
             raise _refusal(
                 "enable_jit_checkpoint with a sharded optimizer",
                 "Each rank would save at its own moment, and the state takes all of them.",

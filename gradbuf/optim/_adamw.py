@@ -1,21 +1,23 @@
 """AdamW on `main_grad` and fp32 masters, in one kernel."""
 
-from __future__ import annotations
-
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from gradbuf import _C, _arguments
+from gradbuf import _C, _torch
+from gradbuf._errors import as_flag
+from gradbuf.kernels import step_kernels
 from gradbuf.kernels.step_reference import AdamRow, Coefficients
-from gradbuf.optim import _kernels, _state, _terms
-from gradbuf.optim._base import MainGradOptimizer, Options, Work
-from gradbuf.optim._binding import Piece
-from gradbuf.optim._scaler import LossScale
-from gradbuf.optim._verdict import Tokens, Verdict
+from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._binding import Options
+from gradbuf.optim._decision import StepDecision, Tokens
+from gradbuf.optim._gradients import Work
+from gradbuf.optim._loss_scale import LossScale
+from gradbuf.optim._state import LocalParam, State
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -26,7 +28,7 @@ def _settings_of(group: dict[str, Any]) -> list[Any]:
 
 
 def _check_settings(group: dict[str, Any]) -> None:
-    _arguments.as_flag("maximize", group.get("maximize"))
+    as_flag("maximize", group.get("maximize"))
     if group.get("amsgrad"):
         raise ValueError(
             "gradbuf: AdamW has no amsgrad. Use MixedPrecisionOptimizer(torch.optim.AdamW(...))."
@@ -47,10 +49,14 @@ class AdamW(MainGradOptimizer):
         max_grad_norm: clips the gradients' global norm.
         loss_scale: a number, "dynamic" or a DynamicLossScale. Pass the loss through scale_loss().
         unused_as_zero: a parameter that no rank used decays and moves as with a zero gradient.
-        shard: each rank keeps and updates a slice of the state.
+        shard: each rank keeps and updates a shard of the state.
         overlap_gather: with `shard`, the next forward waits for each bucket as it needs it.
         foreach, fused: accepted for torch's sake, and without effect.
     """
+
+    # Each state's "step" is a view of `_steps`, so that one operation advances them all.
+    _steps: torch.Tensor
+    _step_views: Mapping[int, tuple[int, torch.Tensor]] = {}
 
     def __init__(
         self,
@@ -81,44 +87,31 @@ class AdamW(MainGradOptimizer):
             "decoupled_weight_decay": True,
         }
         listed: Any = params if torch.is_tensor(params) else list(params)
-        with _terms.checking_arguments(listed):
+        with _fingerprint.checking_arguments(listed):
             super().__init__(listed, defaults)
-            self._configure(
-                max_grad_norm, Options(loss_scale, unused_as_zero, shard, overlap_gather)
-            )
+            options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
+            self._configure(max_grad_norm, options)
         self._set_up()
-
-    def _start(self, skipped_steps: int) -> None:
-        super()._start(skipped_steps)
-        # Each state's "step" is a view of this, so that one operation advances them all.
-        self._steps = torch.empty(0, device="cpu")
-        self._step_views: dict[int, tuple[int, torch.Tensor]] = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             _check_settings(self.defaults | param_group)
-            _terms.check_no_options_in(param_group, self.defaults)
+            _fingerprint.check_no_options_in(param_group, self.defaults)
         super().add_param_group(param_group)
 
-    def _check_group(self, group: dict[str, Any], saved: dict[str, Any]) -> None:
-        if missing := [key for key in ("lr", "betas", "eps", "weight_decay") if key not in saved]:
-            raise ValueError(
-                f"gradbuf: the saved state has no '{missing[0]}', so it is not AdamW's."
-            )
+    def _check_group(self, number: int, saved: dict[str, Any]) -> None:
+        _state.check_keys("the saved state", saved, ("lr", "betas", "eps", "weight_decay"), "AdamW")
         _check_settings(saved)
 
-    def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
-        if missing := [key for key in ("step", *_MOMENTS) if key not in state]:
-            if set(state) != {_state.MASTER}:
-                raise ValueError(
-                    f"gradbuf: the state of {name} has no '{missing[0]}', so it is not AdamW's."
-                )
+    def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
+        if set(state) != {_state.MASTER}:
+            _state.check_keys(f"the state of {name}", state, ("step", *_MOMENTS), "AdamW")
         _state.check_shapes(name, state, (*_MOMENTS, _state.MASTER), shape)
 
     def _counters_on_device(self, group: dict[str, Any]) -> bool:
         return True
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, *, tokens: Tokens = None) -> Any:
         """Finishes the sync, then updates unless a gradient is not finite. Returns closure().
 
@@ -131,21 +124,14 @@ class AdamW(MainGradOptimizer):
         self._step(tokens)
         return loss
 
-    def _update(self, work: Work, verdict: Verdict) -> None:
-        device = verdict.proceed.device
-        states = [self.state[piece.param] for _, piece in work]
+    def _update(self, work: Work, decision: StepDecision) -> None:
+        device = decision.proceed.device
+        states = [self.state[local.param] for _, local in work]
         rows = []
-        for (_, piece), state in zip(work, states, strict=True):
-            weight, get = piece.weight, state.get
-            rows.append(
-                AdamRow(
-                    piece.grad,
-                    weight,
-                    get(_state.MASTER, weight),
-                    get("exp_avg"),
-                    get("exp_avg_sq"),
-                )
-            )
+        for (_, local), state in zip(work, states, strict=True):
+            weight, get = local.weight, state.get
+            master = get(_state.MASTER, weight)
+            rows.append(AdamRow(local.grad, weight, master, get("exp_avg"), get("exp_avg_sq")))
         copied = []
         for index in _C.unfit_adam_rows(rows):
             weight = rows[index].weight
@@ -156,40 +142,39 @@ class AdamW(MainGradOptimizer):
         for index, row in enumerate(rows):
             by_dtype[row.weight.dtype].append(index)
         counters = self._step_indices(work, states, device)
-        places = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
-        proceed = verdict.proceed.float()
-        coefficients = self._advance(places, proceed, verdict.factor)
+        keys = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
+        proceed = decision.proceed.float()
+        coefficients = self._advance(keys, proceed, decision.factor)
 
-        kernels = _kernels.select(device)
+        kernels = step_kernels.select(device)
         parts = coefficients.split([len(indices) for indices in by_dtype.values()])
         for indices, part in zip(by_dtype.values(), parts, strict=True):
             kernels.adamw([rows[index] for index in indices], part, proceed)
         for weight, dense in copied:
             weight.copy_(dense)
 
-    def _fit_row(self, piece: Piece, state: dict[str, Any]) -> AdamRow:
+    def _fit_row(self, local: LocalParam, state: dict[str, Any]) -> AdamRow:
         """Makes state that is missing, and converts what was loaded, moved or left behind."""
-        master = _state.master_of(piece, state)
-        grad, weight = piece.grad, _state.dense_weight(piece.weight, piece.grad)
+        master = _state.master_of(local, state)
+        grad, weight = local.grad, _state.dense_weight(local.weight, local.grad)
         for key in _MOMENTS:
             if not _state.fits(state.get(key), grad):
                 zeros = grad.new_zeros(()).expand(grad.shape)
-                state[key] = _state.laid_out(state.get(key, zeros), piece, key)
+                state[key] = _state.laid_out(state.get(key, zeros), local, key)
         master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 
     def _step_indices(
         self, work: Work, states: list[dict[str, Any]], device: torch.device
     ) -> list[int]:
-        if self._steps.device != device or any(
-            id(p.param) not in self._step_views for _, p in work
-        ):
-            ids = list(map(id, self._params()))
+        known = all(id(local.param) in self._step_views for _, local in work)
+        if not known or self._steps.device != device:
+            ids = list(map(id, self._binding.params()))
             self._steps = torch.zeros(len(ids), dtype=torch.float32, device=device)
             self._step_views = dict(zip(ids, enumerate(self._steps.unbind()), strict=True))
         indices = []
-        for (_, piece), state in zip(work, states, strict=True):
-            index, view = self._step_views[id(piece.param)]
+        for (_, local), state in zip(work, states, strict=True):
+            index, view = self._step_views[id(local.param)]
             if (count := state.get("step", 0)) is not view:
                 on_device = torch.is_tensor(count) and count.device == device
                 state["step"] = view.copy_(count) if on_device else view.fill_(float(count))
@@ -197,30 +182,23 @@ class AdamW(MainGradOptimizer):
         return indices
 
     def _advance(
-        self, places: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor
+        self, keys: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor
     ) -> torch.Tensor:
         """Counts the step, and returns the coefficients for each (group, index of step count)."""
         device = proceed.device
         settings = [_settings_of(group) for group in self.param_groups]
         # Reading a setting that is a tensor on the GPU would make the host wait.
-        remote = {
-            (row, column): value
-            for row, values in enumerate(settings)
-            for column, value in enumerate(values)
-            if torch.is_tensor(value) and not value.is_cpu
-        }
-        local = [
-            [
-                0.0 if (row, column) in remote else float(value)
-                for column, value in enumerate(values)
-            ]
-            for row, values in enumerate(settings)
-        ]
+        remote = {}
+        for row, values in enumerate(settings):
+            for column, value in enumerate(values):
+                if torch.is_tensor(value) and not value.is_cpu:
+                    remote[row, column], value = value, 0.0
+                values[column] = float(value)
         # In fp32, 1 - 0.999 is off by 1e-5 of itself.
-        table = _kernels.upload(local, torch.float64, device)
+        table = step_kernels.upload(settings, torch.float64, device)
         for cell, value in remote.items():
             table[cell].copy_(value.reshape(()))
-        groups, indices = _kernels.upload(places, torch.int64, device).unbind(1)
+        groups, indices = step_kernels.upload(keys, torch.int64, device).unbind(1)
         steps = self._steps.index_select(0, indices) + proceed
         self._steps.scatter_(0, indices, steps)
         lr, beta1, beta2, eps, weight_decay, sign = table.index_select(0, groups).unbind(1)

@@ -1,23 +1,21 @@
 """Counts the steps that non-finite gradients made an optimizer skip, and warns of runs of them."""
 
-from __future__ import annotations
-
 import collections
-import warnings
 
 import torch
 
 from gradbuf import _devices
-from gradbuf.optim._kernels import upload
-from gradbuf.optim._verdict import Refusal, Verdict
+from gradbuf._errors import warn
+from gradbuf.kernels.step_kernels import upload
+from gradbuf.optim._decision import Refusal, StepDecision
 
 
 class Skips:
     """The first skip in a row warns, and each tenfold run warns again."""
 
-    def __init__(self, total: int) -> None:
-        self._first_warning = self._next_warning = 1
-        # In all, in a row, and the last step's Refusal.
+    def __init__(self, total: int, dynamic_scale: bool) -> None:
+        self._first_warning = self._next_warning = 10 if dynamic_scale else 1
+        # The skips in all, the skips in a row, and the last step's Refusal.
         self._counts = torch.tensor([total, 0, 0], dtype=torch.int64, device="cpu")
         self._unread: collections.deque[tuple[torch.Tensor, torch.Event | None]]
         self._unread = collections.deque()
@@ -31,14 +29,14 @@ class Skips:
     def total(self) -> int:
         return int(self._counts[0])
 
-    def record(self, verdict: Verdict) -> None:
+    def record(self, decision: StepDecision) -> None:
         """Never waits for a GPU, so there a warning or an error comes with a later step."""
-        device = verdict.proceed.device
+        device = decision.proceed.device
         if self._counts.device != device:
             self._counts = upload(self._counts.tolist(), torch.int64, device)
-        self._counts += verdict.overflowed
-        self._counts[1].mul_(~verdict.proceed)
-        self._counts[2].copy_(verdict.refused)
+        self._counts += decision.overflowed
+        self._counts[1].mul_(~decision.proceed)
+        self._counts[2].copy_(decision.refused)
         copy = self._counts.to("cpu", non_blocking=True, copy=True)
         self._unread.append((copy, _devices.event_now(device)))
 
@@ -54,9 +52,7 @@ class Skips:
             elif run >= self._next_warning:
                 self._next_warning *= 10
                 steps = "a step" if run == 1 else f"{run} steps in a row"
-                warnings.warn(
-                    f"gradbuf: the optimizer has skipped {steps}, because the gradients had an "
-                    "infinity or a NaN.",
-                    RuntimeWarning,
-                    stacklevel=2,
+                warn(
+                    f"the optimizer has skipped {steps}, because the gradients had an "
+                    "infinity or a NaN."
                 )

@@ -1,22 +1,22 @@
-"""An optimizer's state for one parameter: whole or sliced, in memory and in a state_dict()."""
+"""An optimizer's state for one parameter: whole or sharded, in memory and in a state_dict()."""
 
-from __future__ import annotations
-
+import itertools
 import math
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbuf import _C
-from gradbuf._backends import DTYPES
+from gradbuf._buffers import Shard, is_dense
 from gradbuf._engine import Engine
-from gradbuf._inventory import is_dense
-from gradbuf._slices import Slice
-from gradbuf.optim import _tensors
-from gradbuf.optim._binding import Piece
+from gradbuf._torch import map_plain_tensors, tree_leaves, tree_map_only
+from gradbuf.kernels.grad_kernel import DTYPES
+
+State = dict[Any, Any]
 
 MASTER = "master_weight"
 # The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
@@ -24,21 +24,58 @@ EXTRAS = "gradbuf"
 VERSION = 1
 # Counters of torch's optimizers, which have the shape of a parameter that has no dimensions.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+_SHARD_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
 
 
-_SLICED_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
+@dataclass(frozen=True)
+class LocalParam:
+    """A parameter, or this rank's shard of it. It holds no memory of the buffer's."""
+
+    param: torch.Tensor
+    engine: Engine
+    slot: int
+    bucket: int
+    shard: Shard | None
+    norm_weight: float
+    """One over the number of ranks that count these elements."""
+
+    @property
+    def name(self) -> str:
+        return self.engine.inventory.entries[self.slot].name
+
+    @property
+    def grad(self) -> torch.Tensor:
+        return self.engine.buffer.owned[self.slot]
+
+    @property
+    def weight(self) -> torch.Tensor:
+        weights = self.engine.weights
+        return self.param if weights is None else weights.owned[self.slot]
+
+
+def is_opaque(value: object) -> bool:
+    """A subclass, such as quantized state, cannot be cut, gathered or laid out anew."""
+    return isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)
+
+
+def moved(tensor: torch.Tensor, device: torch.device | str, *, copy: bool) -> torch.Tensor:
+    # A subclass's own to() may share the tensors inside, whatever `copy` says.
+    return map_plain_tensors(lambda plain: plain.detach().to(device, copy=copy), tensor)
+
+
+def checksum(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
+    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+    return tuple(tensor.shape), zlib.crc32(raw.numpy().data)
 
 
 def _is_counter(key: object, value: object) -> bool:
     return key in _COUNTERS and isinstance(value, torch.Tensor) and value.dim() == 0
 
 
-def with_sliced_keys(
-    state: dict[Any, Any], param: torch.Tensor, held: Slice | None
-) -> dict[Any, Any]:
-    """Puts a slice's range and memory order into its key, as in "exp_avg@64:128@0,1".
+def with_shard_keys(state: State, param: torch.Tensor, held: Shard | None) -> State:
+    """Puts a shard's range and memory order into its key, as in "exp_avg@64:128@0,1".
 
-    Nothing can then take it for the whole, or for another rank's slice.
+    Nothing can then take it for the whole, or for another rank's shard.
     """
     if held is None:
         return dict(state)
@@ -46,39 +83,37 @@ def with_sliced_keys(
     return {f"{k}{suffix}" if is_per_element(k, v, param, held) else k: v for k, v in state.items()}
 
 
-def with_plain_keys(
-    state: dict[Any, Any], param: torch.Tensor
-) -> tuple[dict[Any, Any], Slice | None]:
-    """Of entries that differ only in their slice, it keeps one: see check_unmixed()."""
+def with_plain_keys(state: State, param: torch.Tensor) -> tuple[State, Shard | None]:
+    """Of entries that differ only in their shard, it keeps one: see check_unmixed()."""
     plain, held = {}, None
     for key, value in state.items():
-        key, part = _split_key(key, param)
-        plain[key], held = value, part or held
+        key, shard = _split_key(key, param)
+        plain[key], held = value, shard or held
     return plain, held
 
 
-def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Slice | None]:
-    if not isinstance(key, str) or not (match := _SLICED_KEY.fullmatch(key)):
+def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
+    if not isinstance(key, str) or not (match := _SHARD_KEY.fullmatch(key)):
         return key, None
     key, start, stop, order = match.groups()
     dims = tuple(int(dim) for dim in order.split(",") if dim)
-    return key, Slice(tuple(param.shape), dims, int(start), int(stop))
+    return key, Shard(tuple(param.shape), dims, int(start), int(stop))
 
 
-def without_whole_twins(state: dict[Any, Any], param: torch.Tensor) -> dict[Any, Any]:
-    """Drops each whole entry that is also there as a slice."""
-    sliced = {plain for plain, part in (_split_key(key, param) for key in state) if part}
-    return {key: value for key, value in state.items() if key not in sliced}
+def without_whole_twins(state: State, param: torch.Tensor) -> State:
+    """Drops each whole entry that is also there as a shard."""
+    sharded = {plain for plain, shard in (_split_key(key, param) for key in state) if shard}
+    return {key: value for key, value in state.items() if key not in sharded}
 
 
-def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None:
+def check_unmixed(name: str, state: State, param: torch.Tensor) -> None:
     plain, held = with_plain_keys(state, param)
     if held is None:
         return
     for key, value in state.items():
-        part = _split_key(key, param)[1]
+        shard = _split_key(key, param)[1]
         whole = param.dim() > 0 and is_per_element(key, value, param, None)
-        unlike = part != held if part else whole and not is_per_element(key, value, param, held)
+        unlike = shard != held if shard else whole and not is_per_element(key, value, param, held)
         if unlike or len(plain) < len(state):
             raise ValueError(
                 f"gradbuf: the saved state of {name} mixes a slice with whole tensors or other "
@@ -87,54 +122,48 @@ def check_unmixed(name: str, state: dict[Any, Any], param: torch.Tensor) -> None
             )
 
 
-def outline(state: dict[Any, Any], param: torch.Tensor, held: Slice | None) -> list[str]:
-    """The ranks' slices of a parameter's state can be joined only if they have the same outline."""
+def outline(state: State, param: torch.Tensor, held: Shard | None) -> list[str]:
+    """The shards of a parameter's state can be gathered only if their outlines are equal."""
     if held is None:
         return ["whole state" if state else "no state"]
 
     def describe(key: object, value: object) -> str:
         tensors = [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf) and leaf.dim()]
         for tensor in tensors:
-            if _tensors.is_opaque(tensor):
+            if is_opaque(tensor):
                 return f"{key} as a {type(tensor).__name__} of elements {held.start} to {held.stop}"
         if is_per_element(key, value, param, held):
             return f"{key} as a {tensors[0].dtype} for each element"
-        sums = (
-            f" of shape {shape} and CRC {crc}" for shape, crc in map(_tensors.checksum, tensors)
-        )
+        sums = (f" of shape {shape} and CRC {crc}" for shape, crc in map(checksum, tensors))
         return f"{key}{','.join(sums)}"
 
     return [describe(key, value) for key, value in state.items()]
 
 
-def is_per_element(key: object, value: object, param: torch.Tensor, held: Slice | None) -> bool:
+def is_per_element(key: object, value: object, param: torch.Tensor, held: Shard | None) -> bool:
     shape = param.shape if held is None else (held.numel,)
     return torch.is_tensor(value) and value.shape == shape and not _is_counter(key, value)
 
 
 def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
     """Whether a kernel can take it beside the gradient."""
-    return (
-        value is not None
-        and value.dtype is grad.dtype
-        and value.shape == grad.shape
-        and value.stride() == grad.stride()
-        and value.device == grad.device
-    )
+    if value is None or value.dtype is not grad.dtype or value.device != grad.device:
+        return False
+    return value.shape == grad.shape and value.stride() == grad.stride()
 
 
-def master_of(piece: Piece, state: dict[Any, Any]) -> torch.Tensor | None:
+def master_of(local: LocalParam, state: State) -> torch.Tensor | None:
     """Makes or converts the master in `state`. An fp32 weight has none."""
-    if piece.param.dtype not in DTYPES:
+    if local.param.dtype not in DTYPES:
         raise ValueError(
-            f"gradbuf: '{piece.name}' has become {piece.param.dtype}, and the optimizer takes "
+            f"gradbuf: '{local.name}' has become {local.param.dtype}, and the optimizer takes "
             "float32, bfloat16 and float16."
         )
-    weight = piece.weight
+    weight = local.weight
     if weight.dtype is torch.float32:
         state.pop(MASTER, None)
-    elif not fits(state.get(MASTER), piece.grad):
-        state[MASTER] = laid_out(state.get(MASTER, weight), piece, MASTER)
+    elif not fits(state.get(MASTER), local.grad):
+        state[MASTER] = laid_out(state.get(MASTER, weight), local, MASTER)
     return state.get(MASTER)
 
 
@@ -145,9 +174,8 @@ def dense_weight(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like, dtype=weight.dtype).copy_(weight)
 
 
-def check_slice(name: str, held: Slice | None, wanted: Slice | None) -> None:
-    if held not in (None, wanted):
-        assert held is not None
+def check_shard(name: str, held: Shard | None, wanted: Shard | None) -> None:
+    if held is not None and held != wanted:
         needed = "all of it" if wanted is None else f"elements {wanted.start} to {wanted.stop}"
         raise ValueError(
             f"gradbuf: the optimizer state of {name} is a slice, elements {held.start} to "
@@ -156,9 +184,9 @@ def check_slice(name: str, held: Slice | None, wanted: Slice | None) -> None:
         )
 
 
-def check_cuttable(name: str, state: dict[Any, Any]) -> None:
+def check_cuttable(name: str, state: State) -> None:
     for key, value in state.items():
-        if _tensors.is_opaque(value):
+        if is_opaque(value):
             raise ValueError(
                 f"gradbuf: the {key} of {name} is a {type(value).__name__}, which cannot be cut "
                 "into slices or joined from them. Use this optimizer without shard=True."
@@ -166,81 +194,104 @@ def check_cuttable(name: str, state: dict[Any, Any]) -> None:
 
 
 def converted(
-    state: dict[Any, Any],
+    state: State,
     param: torch.Tensor,
-    held: Slice | None,
-    wanted: Slice | None,
+    held: Shard | None,
+    wanted: Shard | None,
     counters_on_device: bool,
     *,
-    copy: bool,
-    to_fp32: bool,
-) -> dict[Any, Any]:
+    copy: bool = False,
+    to_fp32: bool = False,
+) -> State:
     """Returns the state on the parameter's device, cut down to `wanted` if it is whole.
 
     `to_fp32` is for state that was not made for a master, and so has the weight's dtype.
     """
 
-    def moved(tensor: torch.Tensor, copy: bool = copy) -> torch.Tensor:
+    def convert(tensor: torch.Tensor, copy: bool = copy) -> torch.Tensor:
         dtype = torch.float32 if to_fp32 and tensor.is_floating_point() else tensor.dtype
-        if _tensors.is_opaque(tensor):
-            return _tensors.moved(tensor, param.device, copy=copy).to(dtype)
+        if is_opaque(tensor):
+            return moved(tensor, param.device, copy=copy).to(dtype)
         return tensor.detach().to(param.device, dtype, copy=copy)
 
     result = {}
     for key, value in state.items():
-        whole = is_per_element(key, value, param, None) and not _tensors.is_opaque(value)
+        whole = is_per_element(key, value, param, None) and not is_opaque(value)
         if whole and wanted is not None and held is None:
-            result[key] = moved(wanted.cut(value), copy=True)
+            result[key] = convert(wanted.cut(value), copy=True)
         elif whole and wanted is None:
-            result[key] = moved(value)
+            result[key] = convert(value)
             if result[key].stride() != param.stride():
                 # torch's fused optimizers pair elements by their place in memory.
                 result[key] = torch.empty_like(param, dtype=result[key].dtype).copy_(value)
         elif _is_counter(key, value) and not counters_on_device:
             result[key] = value.to("cpu", copy=copy)
         else:
-            result[key] = tree_map_only(torch.Tensor, moved, value)
+            result[key] = tree_map_only(torch.Tensor, convert, value)
     return result
 
 
 def merged(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The master, but the weight wherever that has been loaded or edited. A step does the same."""
+    """The master, except where the weight has been loaded or edited since. Those elements win."""
     weight = weight.detach().to(master.device)
     return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
-def laid_out(value: torch.Tensor, piece: Piece, key: str) -> torch.Tensor:
-    """Returns a tensor that fits()."""
-    grad = piece.grad
+def laid_out(value: torch.Tensor, local: LocalParam, key: str) -> torch.Tensor:
+    """Returns a copy with the gradient's dtype, strides and device, as the kernels need."""
+    grad = local.grad
     if value.shape != grad.shape:
         raise ValueError(
-            f"gradbuf: the optimizer's {key} for '{piece.name}' has shape {tuple(value.shape)}, "
+            f"gradbuf: the optimizer's {key} for '{local.name}' has shape {tuple(value.shape)}, "
             f"and must have {tuple(grad.shape)}."
         )
     return _C.prefer_huge_pages(grad.new_empty_strided(grad.shape, grad.stride())).copy_(value)
 
 
-def summed(tensor: torch.Tensor, engine: Engine) -> torch.Tensor:
-    """Collective, and in place."""
-    engine.channel.sequencer.wait(engine.channel.sequencer.sum(tensor))
-    return tensor
-
-
-def gathered(part: torch.Tensor, held: Slice, engine: Engine) -> torch.Tensor:
-    """Collective. Returns the whole of a sliced tensor."""
-    flat = part.new_zeros(math.prod(held.shape), device=engine.inventory.device)
-    flat[held.start : held.stop] = part
+def gathered(shard: torch.Tensor, held: Shard, engine: Engine) -> torch.Tensor:
+    """Collective. Returns the whole of a sharded tensor."""
+    flat = shard.new_zeros(math.prod(held.shape), device=engine.inventory.device)
+    flat[held.start : held.stop] = shard
     # Adding zeros to the bits changes none of them.
-    summed(flat.view(torch.uint8), engine)
+    engine.comm.sum(flat.view(torch.uint8))
     return held.reshape(flat)
 
 
-def check_shapes(
-    name: str, state: dict[Any, Any], keys: Iterable[str], shape: tuple[int, ...]
-) -> None:
+def check_keys(subject: str, saved: State, keys: Iterable[str], kind: str) -> None:
+    if missing := [key for key in keys if key not in saved]:
+        raise ValueError(f"gradbuf: {subject} has no '{missing[0]}', so it is not {kind}'s.")
+
+
+def check_shapes(name: str, state: State, keys: Iterable[str], shape: tuple[int, ...]) -> None:
     for key in keys:
         if key in state and getattr(state[key], "shape", None) != shape:
             found = tuple(state[key].shape) if torch.is_tensor(state[key]) else state[key]
             raise ValueError(
                 f"gradbuf: the saved {key} of {name} has shape {found!r}, and must have {shape}."
             )
+
+
+def reshard(
+    engine: Engine, params: Sequence[torch.Tensor], states: Any, held: dict[torch.Tensor, Shard]
+) -> None:
+    """Collective. Moves state between ranks, when wrapping again has cut the parameters elsewhere.
+
+    `held` says what each state covers. A frozen parameter's becomes whole. State that these ranks
+    do not hold exactly once stays as it is, and the step refuses it.
+    """
+    device = engine.inventory.device
+    targets = [engine.buffer.shards.get(engine.slots[id(param)]) for param in params]
+    moves = [held[param] != target for param, target in zip(params, targets, strict=True)]
+    anywhere = engine.comm.sum(torch.tensor(moves, dtype=torch.int32).to(device)).tolist()
+    for param, target in itertools.compress(zip(params, targets, strict=True), anywhere):
+        shard, state = held[param], states.get(param, {})
+        ones = torch.ones(shard.numel, dtype=torch.uint8, device=device)
+        if not (gathered(ones, shard, engine) == 1).all():
+            continue
+        for key in sorted(state, key=str):
+            if is_per_element(key, state[key], param, shard):
+                whole = gathered(state[key], shard, engine)
+                state[key] = whole if target is None else target.cut(whole).clone()
+        del held[param]
+        if target is not None:
+            held[param] = target

@@ -1,156 +1,119 @@
-"""state_dict() and load_state_dict() for state that is fp32 whatever the weights are, and sliced.
+"""state_dict() and load_state_dict() for state that is fp32 whatever the weights are, and sharded.
 
-The format is torch's. A 16-bit parameter's state has its master, a slice's key names the slice, and
+The format is torch's. A 16-bit parameter's state has its master, a shard's key names the shard, and
 the first group has one more entry, since tools that convert state keep only state and groups:
 
     "gradbuf": {"version", "scaler", "skipped_steps", "shared_state"}
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy
-import warnings
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from gradbuf import _channel
-from gradbuf._meeting import Meeting
-from gradbuf._slices import Slice
-from gradbuf.optim import _state, _tensors, _terms, _torch_options
-from gradbuf.optim._binding import Binding, Piece
-from gradbuf.optim._scaler import Scaler
-
-if TYPE_CHECKING:
-    from gradbuf.optim._base import Options
-    from gradbuf.optim._skips import Skips
+from gradbuf._buffers import Shard
+from gradbuf._comm import Rendezvous, meet
+from gradbuf._errors import warn
+from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
+from gradbuf.optim import _fingerprint, _inner, _state
+from gradbuf.optim._binding import Binding
+from gradbuf.optim._gradients import StepGradients
+from gradbuf.optim._skips import Skips
+from gradbuf.optim._state import LocalParam, State
 
 _Group = dict[str, Any]
-
-
-def _copy_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return _tensors.moved(tensor, "cpu", copy=True)
 
 
 def _on(leaf: Any, device: torch.device | str | None) -> Any:
     if device is None or not torch.is_tensor(leaf) or leaf.device == torch.device(device):
         return leaf
-    return _tensors.moved(leaf, device, copy=False)
+    return _state.moved(leaf, device, copy=False)
 
 
 class StoredOptimizer(torch.optim.Optimizer):
-    scaler: Scaler
+    """A subclass may override the methods up to _counters_on_device()."""
+
     _binding: Binding
-    _options: Options
-    _skips: Skips
-    # What the state of a parameter covers, unless that is all of it.
-    _held: dict[torch.Tensor, Slice]
+    _gradients: StepGradients
 
-    def _restart_skips(self, total: int) -> None:
-        raise NotImplementedError
-
-    def _defaults_of(self, group: int) -> Iterable[str]:
-        """The names of that group's settings."""
-        return self.defaults
-
-    def _check_group(self, group: _Group, saved: _Group) -> None:
+    def _check_group(self, number: int, saved: _Group) -> None:
         """Raises if the saved group is of a kind that this optimizer cannot continue."""
 
-    def _check_state(self, name: str, state: dict[Any, Any], shape: tuple[int, ...]) -> None:
+    def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
         """The same for one parameter's state. `shape` is what per-element tensors must have."""
 
-    def _unpacked(self, group: _Group, state: dict[Any, Any]) -> dict[Any, Any]:
-        """One parameter's saved state, in the form that a step uses."""
-        return state
-
-    def _shared_state(self) -> list[dict[Any, Any]]:
+    def _shared_state(self) -> list[State]:
         """Of each inner optimizer, the state that belongs to no parameter."""
         return []
 
-    def _restore_shared_state(self, states: list[dict[Any, Any]]) -> None:
+    def _restore_shared_state(self, states: list[State]) -> None:
         """Replaces it."""
 
     def _counters_on_device(self, group: _Group) -> bool:
         return bool(group.get("fused") or group.get("capturable"))
 
-    def _params(self) -> Iterator[torch.Tensor]:
-        return (param for group in self.param_groups for param in group["params"])
+    def _held_of(self, param: torch.Tensor) -> Shard | None:
+        return self._binding.held.get(param) if self.state.get(param) else None
 
-    def _bind(self) -> None:
-        self._binding.find(self._params())
-        self._binding.bind()
-
-    def _slice_of(self, param: torch.Tensor) -> Slice | None:
-        piece = self._binding.pieces.get(id(param))
-        return None if piece is None else piece.slice
-
-    def _hold(self, piece: Piece, group: _Group) -> None:
-        """Cuts whole state down to the piece: it was loaded before the parameter had a slice."""
-        param = piece.param
-        held = self._held.get(param) if self.state.get(param) else None
-        _state.check_slice(f"'{piece.name}'", held, piece.slice)
-        if param in self.state:
-            state, on_device = self.state[param], self._counters_on_device(group)
-            if held != piece.slice:
-                _state.check_cuttable(f"'{piece.name}'", state)
-            self.state[param] = _state.converted(
-                state, param, held, piece.slice, on_device, copy=False, to_fp32=False
-            )
-        self._held.pop(param, None)
-        if piece.slice is not None:
-            self._held[param] = piece.slice
+    def _hold(self, local: LocalParam, group: _Group) -> None:
+        """Cuts whole state down to this rank's shard. It was loaded before there was one."""
+        param, held = local.param, self._held_of(local.param)
+        _state.check_shard(f"'{local.name}'", held, local.shard)
+        if (state := self.state.get(param)) is not None:
+            if held != local.shard:
+                _state.check_cuttable(f"'{local.name}'", state)
+            on_device = self._counters_on_device(group)
+            self.state[param] = _state.converted(state, param, held, local.shard, on_device)
+        self._binding.held.pop(param, None)
+        if local.shard is not None:
+            self._binding.held[param] = local.shard
 
     def state_dict(self) -> dict[str, Any]:
         """With shard=True this is one rank's part. As in torch, the tensors are the live ones."""
         with self.register_state_dict_post_hook(StoredOptimizer._add_extras, prepend=True):  # type: ignore[arg-type]
             saved = super().state_dict()
-        if self._options.shard and _torch_options.asked_for("full_state_dict"):
-            self._bind()
+        if self._gradients.sharded and state_dict_option("full_state_dict"):
+            self._gradients.bind()
             return self._made_whole(saved, masters=True)
         return saved
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
-        for index, param in enumerate(self._params()):
+        for index, param in enumerate(self._binding.params()):
             if state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
-                saved["state"][index] = _state.with_sliced_keys(
-                    state | step, param, self._held.get(param)
-                )
+                held = self._binding.held.get(param)
+                saved["state"][index] = _state.with_shard_keys(state | step, param, held)
         saved["param_groups"][0][_state.EXTRAS] = {
             "version": _state.VERSION,
-            "scaler": self.scaler._saved(),
-            "skipped_steps": self._skips.total,
+            "scaler": self._gradients.scale.saved(),
+            "skipped_steps": self._gradients.skips.total,
             "shared_state": self._shared_state(),
         }
 
-    def _meetings(
-        self, pieces: Iterable[Piece], call: str
-    ) -> Iterator[tuple[Meeting, list[Piece]]]:
-        """One for each wrapper that has other ranks, with its pieces."""
+    def _meet(self, call: str, sharded: bool) -> Iterator[tuple[Rendezvous, list[LocalParam]]]:
+        """Collective. One for each engine, with its parameters or only the `sharded` ones."""
         by_engine = collections.defaultdict(list)
-        for piece in pieces:
-            by_engine[piece.engine].append(piece)
+        for local in self._binding.local_params.values():
+            if local.shard is not None or not sharded:
+                by_engine[local.engine].append(local)
         for engine, own in by_engine.items():
-            if engine.channel.world > 1 and (group := engine.channel.parent()) is not None:
-                yield _channel.meet(group, call), own
+            yield meet(engine.comm.parent() if engine.comm.world > 1 else None, call), own
 
     def _agree_to_gather(self) -> None:
         """Collective. All ranks raise unless each is here, and would gather the same tensors."""
-        sharded = [piece for piece in self._binding.pieces.values() if piece.slice is not None]
-        for meeting, pieces in self._meetings(sharded, "save the optimizer's state"):
-            facts = []
-            for piece in pieces:
-                state = self.state.get(piece.param, {})
-                held = self._held.get(piece.param) if state else None
-                entries = _state.outline(state, piece.param, held)
-                facts += [f"{entry} in '{piece.name}'" for entry in entries]
+        for rendezvous, local_params in self._meet("save the optimizer's state", sharded=True):
+            fingerprint = []
+            for local in local_params:
+                state, held = self.state.get(local.param, {}), self._held_of(local.param)
+                entries = _state.outline(state, local.param, held)
+                fingerprint += [f"{entry} in '{local.name}'" for entry in entries]
             try:
-                difference = meeting.first_difference(facts)
+                difference = rendezvous.first_difference(fingerprint)
             except RuntimeError as error:
                 # Scripts often save on one rank, whose gathers would meet the others' next buckets.
                 raise RuntimeError(
@@ -162,38 +125,36 @@ class StoredOptimizer(torch.optim.Optimizer):
                     f"gradbuf: the ranks' slices of the optimizer's state cannot be joined: "
                     f"{difference}. Use save_checkpoint(), or this optimizer without shard=True."
                 )
-            with meeting.raising_together():
-                self._check_joinable(pieces)
-        self._check_joinable(sharded)
-
-    def _check_joinable(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if (state := self.state.get(piece.param)) and (held := self._held.get(piece.param)):
-                _state.check_slice(f"'{piece.name}'", held, piece.slice)
-                _state.check_cuttable(f"'{piece.name}'", state)
+            with rendezvous.raising_together():
+                for local in local_params:
+                    if held := self._held_of(local.param):
+                        _state.check_shard(f"'{local.name}'", held, local.shard)
+                        _state.check_cuttable(f"'{local.name}'", self.state[local.param])
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
         """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
 
         Without `masters` it holds nothing that an optimizer of torch's would carry along unused.
         """
-        self._bind()
+        self._gradients.bind()
         return self._made_whole(self.state_dict(), masters)
 
     def _made_whole(self, saved: dict[str, Any], masters: bool) -> dict[str, Any]:
         self._agree_to_gather()
-        for index, param in enumerate(self._params()):
+        to_cpu = functools.partial(_state.moved, device="cpu", copy=True)
+        for index, param in enumerate(self._binding.params()):
             state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
             whole = {}
             for key, value in state.items():
                 if key == _state.MASTER and not masters:
                     continue
                 if held is not None and _state.is_per_element(key, value, param, held):
-                    _state.check_slice(f"parameter {index}", held, self._slice_of(param))
-                    value = _state.gathered(value, held, self._binding.pieces[id(param)].engine)
+                    _state.check_shard(f"parameter {index}", held, self._binding.shard_of(param))
+                    engine = self._binding.local_params[id(param)].engine
+                    value = _state.gathered(value, held, engine)
                 if key == _state.MASTER:
                     value = _state.merged(value, param)
-                whole[key] = tree_map_only(torch.Tensor, _copy_on_cpu, value)
+                whole[key] = tree_map_only(torch.Tensor, to_cpu, value)
             if whole:
                 saved["state"][index] = whole
         # A scheduler writes into a learning rate that is a tensor.
@@ -208,8 +169,8 @@ class StoredOptimizer(torch.optim.Optimizer):
         devices = [leaf.device if torch.is_tensor(leaf) else None for leaf in leaves]
         leaves = [_on(leaf, "cpu") for leaf in leaves]
         groups = [(group, dict(group)) for group in self.param_groups]
-        held, skips, scale = dict(self._held), self._skips, self.scaler._saved()
-        shared = self._shared_state()
+        held, skips = dict(self._binding.held), self._gradients.skips
+        scale, shared = self._gradients.scale.saved(), self._shared_state()
         try:
             yield
         except BaseException:
@@ -219,27 +180,27 @@ class StoredOptimizer(torch.optim.Optimizer):
             for group, settings in groups:
                 group.clear()
                 group.update(settings)
-            self._held, self._skips = held, skips
-            self.scaler._restore(scale)
+            self._binding.held, self._gradients.skips = held, skips
+            self._gradients.scale.restore(scale)
             self._restore_shared_state(shared)
             raise
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's state_dict() or a whole one, torch's too. An error changes nothing."""
-        # Binding may move slices between the ranks, which must not be undone.
-        self._bind()
-        if self._options.shard and _torch_options.asked_for("flatten_optimizer_state_dict"):
-            if not _torch_options.asked_for("full_state_dict"):
-                raise ValueError(
-                    "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded "
-                    "optimizer. Leave it out, or ask for full_state_dict too."
-                )
+        # Binding may move shards between the ranks, which must not be undone.
+        self._gradients.bind()
+        flattened = self._gradients.sharded and state_dict_option("flatten_optimizer_state_dict")
+        if flattened and not state_dict_option("full_state_dict"):
+            raise ValueError(
+                "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded optimizer. "
+                "Leave it out, or ask for full_state_dict too."
+            )
         with self._undone_on_error():
             saved = state_dict.copy()
             for hook in self._optimizer_load_state_dict_pre_hooks.values():
                 saved = hook(self, saved) or saved
-            self._bind()
-            if _torch_options.asked_for("broadcast_from_rank0"):
+            self._gradients.bind()
+            if state_dict_option("broadcast_from_rank0"):
                 self._check_broadcast(saved)
             self._take(saved)
             for post_hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -248,13 +209,11 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _check_broadcast(self, saved: dict[str, Any]) -> None:
         """Collective. torch leaves on rank 0 the entries that the optimizer did not have yet."""
         indices = (index for group in saved["param_groups"] for index in group["params"])
-        states = (saved["state"].get(index, {}) for index in indices)
-        keys = dict(zip(map(id, self._params()), states, strict=False))
-        for meeting, pieces in self._meetings(self._binding.pieces.values(), "load the optimizer"):
-            facts = [
-                f"{sorted(map(str, keys.get(id(p.param), ())))} for '{p.name}'" for p in pieces
-            ]
-            if difference := meeting.first_difference(facts):
+        found = (sorted(map(str, saved["state"].get(index, {}))) for index in indices)
+        keys = dict(zip(map(id, self._binding.params()), found, strict=False))
+        for rendezvous, own in self._meet("load the optimizer", sharded=False):
+            fingerprint = [f"{keys.get(id(p.param), [])} for '{p.name}'" for p in own]
+            if difference := rendezvous.first_difference(fingerprint):
                 raise RuntimeError(
                     f"gradbuf: broadcast_from_rank0 left part of the state out: {difference}. "
                     "Give every rank the full state, without that option."
@@ -264,13 +223,13 @@ class StoredOptimizer(torch.optim.Optimizer):
         found = self._match(saved)
         groups = copy.deepcopy(saved["param_groups"])
         extras = groups[0].pop(_state.EXTRAS, {})
-        self.scaler._restore(extras.get("scaler"))
+        self._gradients.scale.restore(extras.get("scaler"))
 
         # The old state goes first, so that the device never holds both.
         self.state = collections.defaultdict(dict)
-        self._held = {}
+        self._binding.held = {}
         for param, group, state, held in found:
-            wanted = self._slice_of(param) or held
+            wanted = self._binding.shard_of(param) or held
             on_device = self._counters_on_device(group)
             # An optimizer of torch's carries the extras along, but rounds the master with the rest.
             for_master = bool(extras) and state.get(_state.MASTER, param).dtype is torch.float32
@@ -278,32 +237,27 @@ class StoredOptimizer(torch.optim.Optimizer):
                 state, param, held, wanted, on_device, copy=True, to_fp32=not for_master
             )
             if wanted is not None:
-                self._held[param] = wanted
+                self._binding.held[param] = wanted
         for number, values in enumerate(groups):
             self._take_settings(number, values)
         numbers = {index for group in groups for index in group["params"]}
-        others = {
-            k: v for k, v in saved["state"].items() if not isinstance(k, int) and k not in numbers
-        }
+        unnumbered = (key for key in saved["state"] if not isinstance(key, int))
+        others = {key: saved["state"][key] for key in unnumbered if key not in numbers}
         self._restore_shared_state(extras.get("shared_state") or [copy.deepcopy(others)])
-        self._restart_skips(extras.get("skipped_steps", 0))
+        self._gradients.skips = Skips(extras.get("skipped_steps", 0), self._gradients.scale.dynamic)
 
     def _take_settings(self, number: int, saved: _Group) -> None:
-        group = self.param_groups[number]
-        for name in (ignored := _terms.options_in(saved, self._defaults_of(number))):
-            warnings.warn(
-                f"gradbuf: the saved state has {name} in a parameter group, where it had no "
-                "effect, so it is left out. Pass it to the optimizer as a keyword.",
-                RuntimeWarning,
-                stacklevel=2,
+        group, defaults = self.param_groups[number], self._binding.owner_of_group(number).defaults
+        for name in (ignored := _fingerprint.options_in(saved, defaults)):
+            warn(
+                f"the saved state has {name} in a parameter group, where it had no "
+                "effect, so it is left out. Pass it to the optimizer as a keyword."
             )
         for key, value in saved.items():
-            if key not in ("params", *_terms.IMPLEMENTATION, *ignored):
+            if key not in ("params", *_fingerprint.IMPLEMENTATION, *ignored):
                 group[key] = _on(value, getattr(group.get(key), "device", None))
 
-    def _match(
-        self, saved: dict[str, Any]
-    ) -> list[tuple[torch.Tensor, _Group, dict[Any, Any], Slice | None]]:
+    def _match(self, saved: dict[str, Any]) -> list[tuple[torch.Tensor, _Group, Any, Shard | None]]:
         """Checks the saved state, and pairs it with the parameters and their groups."""
         if not {"state", "param_groups"} <= saved.keys() or not saved["param_groups"]:
             raise ValueError("gradbuf: this is not an optimizer's state_dict().")
@@ -313,31 +267,30 @@ class StoredOptimizer(torch.optim.Optimizer):
                 f"gradbuf: the optimizer state has format version {extras['version']}, and this "
                 f"gradbuf reads up to {_state.VERSION}. Upgrade gradbuf."
             )
-        sizes = [
-            [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
+        saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+        if saved_sizes != (sizes := [len(group["params"]) for group in self.param_groups]):
             raise ValueError(
-                f"gradbuf: the saved parameter groups have sizes {sizes[0]}, and the optimizer's "
-                f"have {sizes[1]}."
+                f"gradbuf: the saved parameter groups have sizes {saved_sizes}, and the "
+                f"optimizer's have {sizes}."
             )
         found = []
-        merged_by_torch = _torch_options.asked_for("full_state_dict")
-        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
-            self._check_group(group, saved_group)
+        merged_by_torch = state_dict_option("full_state_dict")
+        for number, saved_group in enumerate(saved["param_groups"]):
+            group, owner = self.param_groups[number], self._binding.owner_of_group(number)
+            self._check_group(number, saved_group)
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if state := saved["state"].get(index):
-                    piece = self._binding.pieces.get(id(param))
-                    name = f"parameter {index}" if piece is None else f"'{piece.name}'"
+                    local = self._binding.local_params.get(id(param))
+                    name = f"parameter {index}" if local is None else f"'{local.name}'"
                     if merged_by_torch:
-                        # Its whole entries are ours from before the load.
+                        # torch has merged in whole entries of ours, from before the load.
                         state = _state.without_whole_twins(state, param)
                     _state.check_unmixed(name, state, param)
-                    state, held = _state.with_plain_keys(self._unpacked(group, state), param)
-                    # A parameter that has no slice yet is checked by _hold() when it gets one.
-                    if piece is not None:
-                        _state.check_slice(name, held, piece.slice)
-                        if held != piece.slice:
+                    state, held = _state.with_plain_keys(_inner.unpacked(owner, state), param)
+                    # A parameter that has no shard yet is checked by _hold() when it gets one.
+                    if local is not None:
+                        _state.check_shard(name, held, local.shard)
+                        if held != local.shard:
                             _state.check_cuttable(name, state)
                     shape = tuple(param.shape) if held is None else (held.numel,)
                     self._check_state(name, state, shape)

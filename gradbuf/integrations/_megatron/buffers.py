@@ -1,7 +1,5 @@
 """An engine's memory under the names that Megatron Core's DistributedOptimizer reads."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,7 +7,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradbuf import _inventory, _overlap
+from gradbuf._buffers import Inventory
 from gradbuf._engine import Engine
 from gradbuf.integrations._megatron.layout import CoreBucket, Kind
 
@@ -55,10 +53,7 @@ class Buffer:
         self.data_parallel_group = group
         self.data_parallel_world_size = group.size()
         self.num_optimizer_shards = group.size() if ddp_config.use_distributed_optimizer else None
-        self.buckets = [
-            Bucket(engine, layout, layout.start - self._start, index)
-            for index, layout in enumerate(layouts)
-        ]
+        self.buckets = [Bucket(engine, b, b.start - self._start, i) for i, b in enumerate(layouts)]
         self.numel = sum(layout.numel for layout in layouts)
         self.numel_unpadded = sum(layout.numel_unpadded for layout in layouts)
         self.param_index_map = {
@@ -86,18 +81,15 @@ class Buffer:
             param.data = flat[start:end].view(param.shape).copy_(param.detach())
 
 
-def check_movable(inventory: _inventory.Inventory) -> None:
-    trainable = {
-        entry.name: entry.param for entry in inventory.entries if entry.param.requires_grad
-    }
+def check_movable(inventory: Inventory) -> None:
+    trainable = {e.name: e.param for e in inventory.entries if e.param.requires_grad}
     for name, param in trainable.items():
         if not param.is_contiguous():
             raise ValueError(
                 f"gradbuf: '{name}' is not contiguous, which Megatron Core's DistributedOptimizer "
                 "needs. Make it so before wrapping."
             )
-    tensors = inventory.params | inventory.buffer_tensors()
-    _overlap.check_unshared_memory(tensors.items(), set(map(id, trainable.values())))
+    inventory.check_unshared_memory(trainable.values())
 
 
 def buffers_of(

@@ -1,7 +1,5 @@
 """gradbuf in place of Megatron Core's DistributedDataParallel."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref
@@ -13,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _arguments, _creation, _engine, _inventory
-from gradbuf.integrations import _hosts
+from gradbuf._buffers import Inventory, all_names, expert_names
+from gradbuf._ddp import arguments
+from gradbuf._engine import Settings, creation
+from gradbuf.integrations import _frameworks
 from gradbuf.integrations._megatron import buffers, options
 from gradbuf.integrations._megatron.gathers import Gathers
 from gradbuf.integrations._megatron.layout import CoreLayout
@@ -26,8 +26,8 @@ try:
 except ModuleNotFoundError as error:
     if error.name not in ("megatron", "megatron.core"):
         raise
-    raise _hosts.missing("megatron-core", "megatron") from None
-_hosts.check_version(
+    raise _frameworks.missing("megatron-core", "megatron") from None
+_frameworks.check_version(
     "megatron-core", getattr(megatron.core, "__version__", "0"), (0, 16), (0, 22), "megatron"
 )
 
@@ -113,29 +113,29 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
 
     def _split_by_group(self) -> list[tuple[dist.ProcessGroup, set[str]]]:
         """Each group that reduces parameters, with the names that it leaves to the other."""
-        experts = _inventory.expert_names(self.module, ())
+        experts = expert_names(self.module, ())
         ranks = map(dist.get_process_group_ranks, (self.dp_cp_group, self.expt_dp_group))
         if not experts or next(ranks) == next(ranks):
             return [(self.dp_cp_group, set())]
-        dense = _inventory.all_names(self.module) - experts
+        dense = all_names(self.module) - experts
         if dense.isdisjoint(name for name, _ in self.module.named_parameters()):
             return [(self.expt_dp_group, set())]
         return [(self.dp_cp_group, experts), (self.expt_dp_group, dense)]
 
     def _start_engines(self) -> None:
         config, ddp_config, module = self.config, self.ddp_config, self.module
-        _arguments.check_module(module)
+        arguments.check_module(module)
         sharded = ddp_config.use_distributed_optimizer
         direct = direct_names(module, config.gradient_accumulation_fusion)
         (group, left_out), *experts = self._split_by_group()
 
-        def take_inventory(left_out: set[str]) -> _inventory.Inventory:
-            inventory = _inventory.Inventory(module, left_out, direct)
+        def take_inventory(left_out: set[str]) -> Inventory:
+            inventory = Inventory(module, left_out, direct)
             if sharded:
                 buffers.check_movable(inventory)
             return inventory
 
-        def prepare() -> tuple[_inventory.Inventory, _engine.Settings]:
+        def prepare() -> tuple[Inventory, Settings]:
             options.check(config, ddp_config, module)
             padded = ddp_config.pad_buckets_for_high_nccl_busbw
             return take_inventory(left_out), settings_for(
@@ -145,9 +145,9 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
                 divisor=1 if config.calculate_per_token_loss else self.dp_cp_group.size(),
             )
 
-        dense = self._start(prepare, group)
+        self._engine_group = engines = creation.create(self, prepare, group)
         for expert_group, names in experts:
-            _creation.add_experts(dense, functools.partial(take_inventory, names), expert_group)
+            creation.add_experts(engines, functools.partial(take_inventory, names), expert_group)
         for engine in self._engines():
             if sharded:
                 engine.shard_gradients()
@@ -170,21 +170,17 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         sharded = found if self.ddp_config.use_distributed_optimizer else []
         for _, _, buffer in sharded:
             buffer.move_weights_in()
-        self._sharded_buckets = [
-            (e, bucket) for e, _, buffer in sharded for bucket in buffer.buckets
-        ]
+        self._sharded_buckets = [(e, b) for e, _, buffer in sharded for b in buffer.buckets]
         self.bucket_groups = [_BucketGroup([bucket for _, bucket in self._sharded_buckets])]
         self.expert_parallel_bucket_groups: list[_BucketGroup] = []
-        self._gathers = Gathers(
-            self.module, self._sharded_buckets, self.ddp_config.align_param_gather
-        )
+        aligned = self.ddp_config.align_param_gather
+        self._gathers = Gathers(self.module, self._engine_group, self._sharded_buckets, aligned)
         weakref.finalize(self, self._gathers.unhook_forward).atexit = False
 
     def _allow_sync(self, allowed: bool) -> None:
         self._sync_allowed = allowed
         # Without overlap, Core's loop does not say which microbatch is the last.
-        for engine in self._engines():
-            engine.reducer.require_sync = allowed and self.ddp_config.overlap_grad_reduce
+        self._engine_group.require_sync(allowed and self.ddp_config.overlap_grad_reduce)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -208,9 +204,9 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
     def start_grad_sync(self, *unused: object) -> None:
         """Reduces what is not reduced yet. On a GPU, only finish_grad_sync() waits for it."""
         self._gathers.start_if_stale()
-        if self._engine is None or self._engine.inventory.device.type == "cpu":
+        if not self._engines() or self._engine_group.dense.inventory.device.type == "cpu":
             return self._finish_sync()
-        device = self._engine.inventory.device
+        device = self._engine_group.dense.inventory.device
         self._side_stream = self._side_stream or torch.Stream(device)
         # For whatever has written main_grad since backward.
         self._side_stream.wait_stream(torch.accelerator.current_stream(device))
@@ -235,7 +231,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         if self.ddp_config.use_distributed_optimizer:
             self._check_none_unfrozen()
         for engine, bucket in self._sharded_buckets if force_all_reduce else ():
-            sequencer = engine.channel.sequencer
+            sequencer = engine.comm.sequencer
             sequencer.wait(sequencer.gather_shards(bucket.grad_data))
         if self.ddp_config.check_for_nan_in_grad or self.ddp_config.check_for_large_grads:
             self._validate_gradients()
@@ -250,29 +246,20 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
                 )
 
     def _validate_gradients(self) -> None:
-        """On the reduced gradients: the local ones have left by the time backward returns."""
+        """On the reduced gradients: backward has already overwritten the local ones."""
         parts = [segment for engine in self._engines() for segment in engine.buffer.segments]
         if self._sharded_buckets:
-            parts = [
-                bucket.grad_data.view(engine.channel.world, -1)[engine.channel.rank]
-                for engine, bucket in self._sharded_buckets
-            ]
+            buckets = ((engine.comm, bucket.grad_data) for engine, bucket in self._sharded_buckets)
+            parts = [grads.view(comm.world, -1)[comm.rank] for comm, grads in buckets]
         norm, machine = torch.nn.utils.get_total_norm(parts), get_rerun_state_machine()
         validate = functools.partial(machine.validate_result, result=norm, tolerance=0.001)
         if self.ddp_config.check_for_nan_in_grad:
-            validate(
-                rejection_func=lambda value: not value.isfinite(),
-                message="found NaN or Inf in the norm of the reduced gradients",
-                fatal=True,
-            )
+            message = "found NaN or Inf in the norm of the reduced gradients"
+            validate(rejection_func=lambda value: not value.isfinite(), message=message, fatal=True)
         if self.ddp_config.check_for_large_grads:
-            validate(
-                rejection_func=functools.partial(
-                    machine.is_unexpectedly_large, threshold=10, context="grads"
-                ),
-                message="found an unexpectedly large norm of the reduced gradients",
-                fatal=False,
-            )
+            large = functools.partial(machine.is_unexpectedly_large, threshold=10, context="grads")
+            message = "found an unexpectedly large norm of the reduced gradients"
+            validate(rejection_func=large, message=message, fatal=False)
 
     def scale_gradients(self, scaling_factor: float | torch.Tensor) -> None:
         for segment in (s for engine in self._engines() for s in engine.buffer.segments):
@@ -312,14 +299,12 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
 
     def offload_grad_buffers(self, synchronize: bool = True, empty_cache: bool = True) -> None:
         """Frees the gradients and removes every `main_grad`, until they are needed again."""
-        for engine in self._engines():
-            engine.drop_memory()
+        self._engine_group.drop_memory()
         if empty_cache and any(e.inventory.device.type != "cpu" for e in self._engines()):
             torch.accelerator.empty_cache()
 
     def restore_grad_buffers(self, synchronize: bool = True) -> None:
-        for engine in self._engines():
-            engine.restore_memory()
+        self._engine_group.restore_memory()
 
 
 def install() -> None:

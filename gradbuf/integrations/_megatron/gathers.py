@@ -11,13 +11,15 @@ import itertools
 import weakref
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from gradbuf._arrival import Arrivals, Gather, await_weights
-from gradbuf._engine import Engine
+from gradbuf import _torch
+from gradbuf._comm import Gather, PendingGathers, await_weights
+from gradbuf._engine import Engine, EngineGroup
 from gradbuf.integrations._megatron.buffers import Bucket
+
+_Buckets = Sequence[tuple[Engine, Bucket]]
 
 _numbers = itertools.count()
 # In the order in which they were made, which all ranks share.
@@ -33,22 +35,23 @@ class _Weights(enum.Enum):
 
 class Gathers:
     def __init__(
-        self, module: nn.Module, buckets: Sequence[tuple[Engine, Bucket]], aligned: bool
+        self, module: nn.Module, group: EngineGroup, buckets: _Buckets, aligned: bool
     ) -> None:
         """`aligned`: the pipeline schedule says when to start."""
         self._module = weakref.ref(module)
+        self._group = group
         self._aligned = aligned
         engines = dict.fromkeys(engine for engine, _ in buckets)
         # Forward tends to need them in the order of registration.
-        places = {id(param): place for place, param in enumerate(module.parameters())}
-        self._buckets = sorted(buckets, key=lambda pair: places[id(pair[1].params_list[-1])])
-        self._arrivals = {e: Arrivals(e.channel.sequencer, e.inventory.device) for e in engines}
+        order = {id(param): index for index, param in enumerate(module.parameters())}
+        self._buckets = sorted(buckets, key=lambda pair: order[id(pair[1].params_list[-1])])
+        self._gathers = {e: PendingGathers(e.comm.sequencer, e.inventory.device) for e in engines}
         self._weights = _Weights.CURRENT
         self._hooks: list[RemovableHandle] = []
         _all[next(_numbers)] = self
 
     def _aborts(self) -> int:
-        return sum(engine.abort.count for engine in self._arrivals)
+        return sum(self._group.aborts for engine in self._gathers if not engine.settings.experts)
 
     @property
     def _weights(self) -> _Weights:
@@ -64,19 +67,19 @@ class Gathers:
         """Collective. Whatever reads a weight next waits for its bucket."""
         self.wait()
         self._weights = _Weights.CURRENT
-        started: dict[Engine, list[Gather]] = {engine: [] for engine in self._arrivals}
+        started: dict[Engine, list[Gather]] = {engine: [] for engine in self._gathers}
         for engine, bucket in self._buckets:
             assert bucket.param_data is not None
-            if engine.family and engine.channel.world > 1:
-                transfer = engine.channel.sequencer.gather_shards(bucket.param_data)
+            if not self._group.closed and engine.comm.world > 1:
+                transfer = engine.comm.sequencer.gather_shards(bucket.param_data)
                 started[engine].append(Gather(bucket.params_list, transfer))
         for engine, gathers in started.items():
-            self._arrivals[engine].expect(gathers, (), self._module())
+            self._gathers[engine].expect(gathers, (), self._module())
 
     def wait(self) -> None:
         # Last first, since their guards may lie on one module.
-        for arrivals in reversed(self._arrivals.values()):
-            arrivals.await_all()
+        for pending in reversed(self._gathers.values()):
+            pending.await_all()
 
     def gather_now(self) -> None:
         """Collective. A step that is still to come does not write into a gather in flight."""
@@ -109,16 +112,18 @@ class Gathers:
     def start_if_stale(self) -> None:
         """For all wrappers at once, so that the ranks may run their models in different orders."""
         for gathers in list(_all.values()) if self._weights is _Weights.STALE else ():
-            due = gathers is self or not gathers._aligned
-            if due and gathers._hooks and gathers._weights is _Weights.STALE:
-                gathers.start()
+            gathers.start_if_due(asked=gathers is self)
+
+    def start_if_due(self, asked: bool) -> None:
+        if (asked or not self._aligned) and self._hooks and self._weights is _Weights.STALE:
+            self.start()
 
     def hook_forward(self) -> None:
         module = self._module()
         if module is None or self._hooks:
             return
 
-        @torch._disable_dynamo
+        @_torch.disable_dynamo
         def before_call(called: nn.Module, _: object) -> None:
             if self._weights is _Weights.STALE:
                 self.start_if_stale()

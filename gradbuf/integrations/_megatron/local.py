@@ -1,7 +1,5 @@
 """gradbuf in place of the local DistributedDataParallel of Megatron-LM up to 23.06."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Mapping
@@ -11,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradbuf import _arguments, _engine, _inventory
-from gradbuf._layout import BucketLayout, round_up
+from gradbuf import _torch
+from gradbuf._buffers import BucketLayout, Inventory, expert_names, round_up
+from gradbuf._ddp import arguments
+from gradbuf._engine import Settings, creation
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
 
 # Where its generations keep their process groups.
@@ -30,7 +30,7 @@ def _data_parallel_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup |
                 "gradbuf: LocalDDP cannot find Megatron's data-parallel group. Call "
                 "initialize_model_parallel() first, or pass process_group=."
             )
-    return _arguments.resolve_group(given, None, None)
+    return arguments.resolve_group(given, None, None)
 
 
 class _Packed:
@@ -81,7 +81,7 @@ class LocalDDP(MegatronWrapper):
     ) -> None:
         super().__init__()
         self.accumulate_allreduce_grads_in_fp32 = accumulate_allreduce_grads_in_fp32
-        self.use_contiguous_buffers = contiguous = bool(use_contiguous_buffers)
+        self.use_contiguous_buffers = bool(use_contiguous_buffers)
         self._grad_buffers: dict[torch.dtype, _MemoryBuffer] = {}
         self._grad_buffer_param_index_map: dict[torch.dtype, dict[nn.Parameter, tuple[int, int]]]
         self._grad_buffer_param_index_map = {}
@@ -89,21 +89,21 @@ class LocalDDP(MegatronWrapper):
         if isinstance(module, nn.Module) and not list(module.parameters()):
             return
 
-        def prepare() -> tuple[_inventory.Inventory, _engine.Settings]:
-            _arguments.check_module(module)
-            if experts := _inventory.expert_names(module, ()):
+        def prepare() -> tuple[Inventory, Settings]:
+            arguments.check_module(module)
+            if experts := expert_names(module, ()):
                 raise ValueError(
                     f"gradbuf: '{min(experts)}' has allreduce=False, and LocalDDP has no group "
                     "for experts. Use the wrapper for Megatron Core."
                 )
-            inventory = _inventory.Inventory(module, set(), direct_names(module))
-            return inventory, settings_for(
-                _Packed(), publishes_grad=not contiguous, fp32_grads=not contiguous
-            )
+            publishes = not use_contiguous_buffers
+            settings = settings_for(_Packed(), publishes_grad=publishes, fp32_grads=publishes)
+            return Inventory(module, set(), direct_names(module)), settings
 
-        engine = self._start(prepare, _data_parallel_group(process_group))
+        self._engine_group = creation.create(self, prepare, _data_parallel_group(process_group))
         # The loop gives no hint of the last microbatch, and edits main_grad before it reduces.
-        engine.reducer.require_sync = False
+        self._engine_group.require_sync(False)
+        engine = self._engine_group.dense
         for bucket in engine.buffer.buckets:
             params = [engine.inventory.entries[slot].param for slot in bucket.slots]
             spans = {p: (at, at + p.numel()) for p, at in zip(params, bucket.offsets, strict=True)}
@@ -122,7 +122,7 @@ class LocalDDP(MegatronWrapper):
                     main_grad.zero_()
                 attributes["main_grad"] = main_grad
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _before_forward(self) -> bool:
         self._put_main_grads_back()
         return super()._before_forward()

@@ -1,13 +1,11 @@
 """Refuses the options of Megatron Core that gradbuf cannot honour."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
 from torch import nn
 
-from gradbuf import _inventory
+from gradbuf._buffers import Entry
 
 _HONOURED = {
     *("overlap_grad_reduce", "overlap_param_gather", "align_param_gather"),
@@ -37,7 +35,7 @@ _MODEL = {
     "expert_gtp_weight_remat_size": 1,
     "moe_virtual_expert_load_balance": False,
 }
-# These finish a gradient after its parameter's hook has run, and so after its bucket has left.
+# These finish a gradient after its parameter's hook has run, and so after its bucket's launch.
 _MODEL_UNDER_OVERLAP = (
     *("defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm"),
     "overlap_dispatch_backward_with_experts_wgrad",
@@ -80,6 +78,6 @@ def check(config: Any, ddp_config: Any, module: nn.Module) -> None:
             raise _refusal(name, True, " with overlap_grad_reduce")
     for name, param in module.named_parameters():
         if ddp_config.overlap_grad_reduce:
-            _inventory.check_gradient_comes_in_time(name, param)
+            Entry(name, param, direct=True).check_gradient_comes_in_time()
         if getattr(param, "is_managed_by_layer_wise_optimizer", False):
             raise _refusal("is_managed_by_layer_wise_optimizer", True, f", which '{name}' has")

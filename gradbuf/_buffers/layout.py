@@ -1,0 +1,130 @@
+"""Where each parameter's gradient lies in the buffer: arithmetic on sizes, in fp32 elements."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+# Slots start on 256-byte boundaries, so the kernels' 128-bit paths apply.
+SLOT_ALIGNMENT = 64
+# Each rank's equal shard of a bucket is a multiple of this, so a bucket can be reduce-scattered.
+SHARD_ALIGNMENT = 128
+
+_NUMEL_PER_MIB = 2**20 // 4
+_DEFAULT_CAP_MB = 25
+_SMALLEST_TAPERED_CAP = 1 * _NUMEL_PER_MIB
+
+
+class Layout(Protocol):
+    def describe(self) -> str:
+        """The options behind it, which all ranks must share."""
+
+    def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
+        """Lays out one segment. `params` is by slot, in registration order."""
+
+
+@dataclass(frozen=True)
+class BucketCaps:
+    """`sizes` apply from the start of backward and the last repeats, unless `taper` is set."""
+
+    sizes: tuple[int, ...]
+    taper: bool
+
+    @staticmethod
+    def from_mb(cap_mb: float | None, cap_mb_list: Sequence[float] | None) -> BucketCaps:
+        if cap_mb is not None:
+            _to_numel("bucket_cap_mb", cap_mb)
+        if cap_mb_list:
+            sizes = tuple(_to_numel("bucket_cap_mb_list", mb) for mb in cap_mb_list)
+            return BucketCaps(sizes, False)
+        return BucketCaps((_to_numel("bucket_cap_mb", cap_mb or _DEFAULT_CAP_MB),), True)
+
+    def describe(self) -> str:
+        caps = ", ".join(f"{numel / _NUMEL_PER_MIB:.9g}" for numel in self.sizes)
+        return f"bucket_cap_mb={caps}" if self.taper else f"bucket_cap_mb_list=[{caps}]"
+
+    def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
+        return plan({slot: param.numel() for slot, param in params.items()}, self, world)
+
+
+def _to_numel(argument: str, mb: object) -> int:
+    if not isinstance(mb, numbers.Real) or not 0 < float(mb) < math.inf:
+        raise ValueError(f"gradbuf: {argument} must be a positive number of MiB, not {mb!r}.")
+    return math.ceil(float(mb) * _NUMEL_PER_MIB)
+
+
+@dataclass(frozen=True)
+class BucketLayout:
+    start: int
+    numel: int
+    slots: tuple[int, ...]
+    offsets: tuple[int, ...]  # from `start`
+
+    def shard(self, rank: int, world: int) -> tuple[int, int]:
+        """The range that a rank owns when the bucket is sharded."""
+        return self.numel // world * rank, self.numel // world * (rank + 1)
+
+
+def round_up(numel: int, multiple: int) -> int:
+    return -(-numel // multiple) * multiple
+
+
+def _tapered(cap: int, total: int, later: int) -> int:
+    """The cap of the bucket that has `later` of `total` elements after it in backward.
+
+    Only those can hide its all-reduce, so it is no larger than they are. And the link is idle until
+    the first bucket is launched, so it is at most three times what comes before it.
+    """
+    return min(cap, max(_SMALLEST_TAPERED_CAP, min(later, (total - later) * 3 // 4)))
+
+
+def _group(
+    slots: Iterable[int], numels: Mapping[int, int], cap_after: Callable[[int], int]
+) -> list[list[int]]:
+    groups: list[list[int]] = []
+    room = grouped = 0
+    for slot in slots:
+        numel = round_up(numels[slot], SLOT_ALIGNMENT)
+        if not groups or numel > max(room, 0):
+            groups.append([])
+            room = cap_after(grouped)
+        groups[-1].append(slot)
+        room -= numel
+        grouped += numel
+    return groups
+
+
+def pack(numels: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """Puts slots one after another. Returns their offsets and the end."""
+    padded = (round_up(numel, SLOT_ALIGNMENT) for numel in numels.values())
+    *offsets, end = itertools.accumulate(padded, initial=0)
+    return dict(zip(numels, offsets, strict=True)), end
+
+
+def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[BucketLayout]:
+    """Lays out slots, given by number in registration order, last first.
+
+    A slot is never split, so one above the cap has a bucket to itself.
+    """
+    if caps.taper:
+        tapered = functools.partial(_tapered, caps.sizes[0], pack(numels)[1])
+        groups = [group[::-1] for group in _group(numels, numels, tapered)][::-1]
+    else:
+        sizes = itertools.chain(caps.sizes, itertools.repeat(caps.sizes[-1]))
+        groups = _group(list(numels)[::-1], numels, lambda _: next(sizes))
+
+    buckets = []
+    start = 0
+    for group in groups:
+        offsets, end = pack({slot: numels[slot] for slot in group})
+        numel = round_up(end, SHARD_ALIGNMENT * world)
+        buckets.append(BucketLayout(start, numel, tuple(group), tuple(offsets.values())))
+        start += numel
+    return buckets

@@ -1,0 +1,105 @@
+"""The `.grad` of a sharded parameter: it can be zeroed, scaled and added to, but not read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from gradbuf import _torch
+
+_aten = torch.ops.aten
+_ZERO_BY_NUMBER = (_aten.fill_.Scalar, _aten.mul_.Scalar, _aten.mul_.Tensor)
+_SCALE = (_aten.mul_, _aten.div_, _aten._foreach_mul_, _aten._foreach_div_)
+_ADD = (_aten.add_, _aten.sub_, _aten._foreach_add_, _aten._foreach_sub_)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+class ShardedGrad(torch.Tensor):
+    _parameter: str
+    # The buffer's view or, after detach(), the original ShardedGrad, which then counts as kept.
+    _source: torch.Tensor
+    # Makes the buffer hold this rank's own sums, in place of a shard of the mean.
+    _resume_local_sums: Callable[[], None]
+
+    __torch_function__ = _torch.disabled_torch_function
+
+    def __new__(
+        cls, parameter: str, values: torch.Tensor, resume_local_sums: Callable[[], None]
+    ) -> ShardedGrad:
+        grad = _torch.make_wrapper_subclass(
+            cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
+        )
+        grad._parameter = parameter
+        grad._source = values
+        grad._resume_local_sums = resume_local_sums
+        return grad
+
+    @property
+    def _buffered(self) -> torch.Tensor:
+        return self._source._buffered if isinstance(self._source, ShardedGrad) else self._source
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<sharded gradient of '{self._parameter}'>"
+
+    def retire(self) -> torch.Tensor:
+        """Cuts it off from the buffer, and returns the buffer's view."""
+        values, self._source = self._source, torch.empty(0)
+        return values
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # torch would take the assignment without asking us. Module.to() assigns what it read.
+        if not (isinstance(value, ShardedGrad) and value._buffered is self._buffered):
+            raise self._refusal("its .data was assigned")
+
+    def tolist(self) -> NoReturn:
+        raise self._refusal("tolist() was called")
+
+    def _refusal(self, event: str) -> RuntimeError:
+        return RuntimeError(
+            f"gradbuf: the gradient of '{self._parameter}' is sharded, so this rank has only part "
+            f"of it. Its .grad can only be zeroed, scaled or added to, in place ({event}). To "
+            "clip, give the optimizer max_grad_norm; to scale the loss, give it loss_scale; the "
+            "norm is its grad_norm."
+        )
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is _aten.detach.default:
+            return cls(args[0]._parameter, args[0], args[0]._resume_local_sums)
+        if func is _aten.zeros_like.default:
+            like = torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+            return func(like, **kwargs)
+        by_zero = len(args) == 2 and isinstance(args[1], (int, float)) and args[1] == 0
+        if func is _aten.zero_.default or (by_zero and func in _ZERO_BY_NUMBER):
+            args[0]._buffered.zero_()
+            return args[0]
+        targets = _listed(args[0]) if args else []
+        operands = _listed(args[1]) if len(args) > 1 else []
+        scales = func.overloadpacket in _SCALE and kwargs.get("rounding_mode") is None
+        scales = scales and all(not torch.is_tensor(x) or x.numel() == 1 for x in operands)
+        adds = func.overloadpacket in _ADD
+        reads_shard = any(isinstance(operand, cls) for operand in operands)
+        if (scales or adds or func is _aten._foreach_zero_.default) and not reads_shard:
+            # What is added may differ between the ranks, so another sync must average it.
+            for grad in targets if adds else ():
+                if isinstance(grad, cls):
+                    grad._resume_local_sums()
+            buffered = [grad._buffered if isinstance(grad, cls) else grad for grad in targets]
+            many = isinstance(args[0], (list, tuple))
+            func(buffered if many else buffered[0], *args[1:], **kwargs)
+            return None if many else args[0]
+        leaves = _torch.tree_leaves((args, kwargs))
+        raise next(leaf for leaf in leaves if isinstance(leaf, cls))._refusal(f"{func} was called")

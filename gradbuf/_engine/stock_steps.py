@@ -1,0 +1,82 @@
+"""Watches the optimizers that are not gradbuf's, so that none steps on unreduced gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradbuf import _torch
+from gradbuf._engine.engine import Engine
+from gradbuf._engine.group import finish
+from gradbuf._engine.registry import binding_of, main_grad_owner, owner_of, params_of
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def _engines(optimizer: Optimizer) -> list[Engine]:
+    # gradbuf's own optimizers finish the sync and count their steps themselves.
+    if binding_of(optimizer) is not None:
+        return []
+    params = params_of(optimizer)
+    owners = (owner_of(p) if p.requires_grad else main_grad_owner(p) for p in params)
+    return list(filter(None, dict.fromkeys(owners)))
+
+
+@_torch.disable_dynamo
+def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
+    owing: list[Engine] = []
+    for engine in dict.fromkeys(member for own in engines for member in own.group.engines):
+        if engine.data_size > 1 and engine.settings.publishes_grad:
+            if engine.reducer.in_pass:
+                engine.comm.sequencer.check_idle(engine.reducer, "optimizer.step()")
+            if engine.steps.owes_sync(optimizer) and not engine.group.aborted:
+                owing += engine.group.engines
+    if owing and not _torch.initializing_optimizer_state():
+        syncs = {engine: engine.reducer.syncs for engine in owing}
+        for engine in syncs:
+            engine.group.force_sync()
+        finish(list(syncs), "optimizer.step() with gradients that were assigned to .grad")
+        for engine, before in syncs.items():
+            engine.steps.note_syncs(optimizer, engine.reducer.syncs - before)
+
+
+@_torch.disable_dynamo
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Arguments | None:
+    if not (engines := _engines(optimizer)):
+        return None
+    # The first of `args` is the optimizer.
+    closure: Callable[..., Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _reduce_what_is_owed(optimizer, engines)
+        return None
+
+    def then_reduce(*arguments: Any, **keywords: Any) -> Any:
+        loss = closure(*arguments, **keywords)
+        _reduce_what_is_owed(optimizer, engines)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], then_reduce, *args[2:]), kwargs
+    return args, kwargs | {"closure": then_reduce}
+
+
+@_torch.disable_dynamo
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for engine in _engines(optimizer):
+        for member in engine.group.engines:
+            member.steps.note(optimizer)
+        engine.group.end_aborted_step()
+        engine.reducer.count_update()
+
+
+@functools.cache
+def watch() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
