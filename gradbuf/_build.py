@@ -3,8 +3,6 @@
 setup.py runs this file on its own, so it imports nothing else from gradbuf.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -51,18 +49,15 @@ def build_key() -> str:
     return f"torch-{torch.__version__}-{python}-{digest.hexdigest()[:16]}"
 
 
-def _cache_folder() -> Path:
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return (Path(root) if root else Path.home() / ".cache") / "gradbuf"
-
-
 def _compiler() -> str:
     return os.environ.get("CXX", "c++")
 
 
 def cached_build() -> Path:
     """Its name has the compiler too. That of a prebuilt one cannot, since it runs without any."""
-    return _cache_folder() / f"{build_key()}-{zlib.crc32(os.fsencode(_compiler())):08x}"
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or os.environ.get("XDG_CACHE_HOME")
+    name = f"{build_key()}-{zlib.crc32(os.fsencode(_compiler())):08x}"
+    return Path(root or Path.home() / ".cache") / "gradbuf" / name
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
-// One way of reducing a bucket, from its launch to its result. reductions.h has gradbuf's own, and
-// a comm hook is one more.
+// One way of reducing a bucket, from its launch to its result. reductions.cpp has gradbuf's own,
+// and a comm hook is one more.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace gradbuf {
+
+class Communicator;
 
 // The constructor launches it, ordered after the current stream's work. The bucket then holds this
 // rank's gradients, divided already, so what is left to do is their sum.
@@ -24,5 +26,10 @@ class BucketReduction {
   // the host. It may be called more than once.
   virtual at::Tensor wait() = 0;
 };
+
+// Chooses one. `wire`: the dtype in which gradients travel. `sharded`: only this rank's shard of
+// the bucket need hold the sum afterwards.
+std::shared_ptr<BucketReduction> launch_reduction(
+    const at::Tensor& bucket, at::ScalarType wire, bool sharded, Communicator& comm);
 
 } // namespace gradbuf

@@ -141,7 +141,6 @@ Handle Communicator::sum_shards(const at::Tensor& bucket) {
       (buckets_.can.needs_own_routes && !has_better_route(buckets_, bucket))) {
     return sum(bucket);
   }
-  wait_until_free();
   if (buckets_.can.needs_own_routes) {
     return exchange(
         buckets_, bucket, {shard_of(bucket), at::empty_like(bucket), c10d::ReduceOp::SUM});

@@ -1,7 +1,7 @@
-#include "comm/reductions.h"
-
+// gradbuf's ways of reducing a bucket.
 #include <ATen/ATen.h>
 
+#include "comm/communicator.h"
 #include "torch_internals/streams.h"
 
 namespace gradbuf {

@@ -133,7 +133,7 @@ void bind_reducer(py::module_& module) {
           "last_backward_of",
           [](Member& self, size_t i) { return self.buffer.params.at(i).last_backward; })
       .def("grads", &Member::grads)
-      .def("count_update", [](Member& self) { self.clock.count_step(); })
+      .def("count_step", [](Member& self) { self.clock.count_step(); })
       .def_property_readonly("backwards", [](Member& self) { return self.clock.backwards.load(); })
       .def_property_readonly("passes", [](Member& self) { return self.clock.passes.load(); })
       .def_property_readonly("syncs", [](Member& self) { return self.record.syncs; })
@@ -143,8 +143,8 @@ void bind_reducer(py::module_& module) {
   bind_option<&Options::has_comm_hook>(reducer, "has_comm_hook");
   bind_option<&Options::has_buffers>(reducer, "has_buffers");
   bind_option<&Options::sharded>(reducer, "sharded");
-  bind_option<&Options::step_checksum>(reducer, "step_terms");
-  bind_option<&Options::step_checksums_differ>(reducer, "step_terms_differ");
+  bind_option<&Options::step_checksum>(reducer, "step_checksum");
+  bind_option<&Options::step_checksums_differ>(reducer, "step_checksums_differ");
   bind_option<&Options::joining>(reducer, "joining");
 }
 
@@ -174,7 +174,7 @@ void bind_sequencer(py::module_& module) {
       .def("retire", &Sequencer::retire, WithoutGil())
       .def("disconnect", &Sequencer::disconnect, WithoutGil())
       .def("shut_down", &Sequencer::shut_down, WithoutGil())
-      .def("abort_failed_round", &Sequencer::abort_failed_sync, WithoutGil())
+      .def("abort_failed_sync", &Sequencer::abort_failed_sync, WithoutGil())
       .def("prepare_forward", &Sequencer::prepare_forward, WithoutGil())
       .def("mark_outputs", &Sequencer::mark_outputs, WithoutGil())
       .def("zero", while_idle("zero_grad_buffer()", &Reducer::zero), WithoutGil())

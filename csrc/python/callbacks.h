@@ -57,10 +57,10 @@ class HookedReduction final : public BucketReduction {
 
 inline EngineCallbacks engine_callbacks(const PythonObject& python) {
   EngineCallbacks engine;
-  python.bind(engine.allocate, "place");
+  python.bind(engine.allocate, "allocate");
   python.bind(engine.show_main_grad, "show_main_grad");
   python.bind(engine.restore_memory, "restore_memory");
-  python.bind(engine.renew_sharded_grads, "renew_stand_ins");
+  python.bind(engine.renew_sharded_grads, "renew_sharded_grads");
   python.bind(engine.returned_dummy, "returned_dummy");
   python.bind(engine.buffer_checksum, "buffer_checksum");
   python.bind(engine.first_difference, "first_difference");

@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "comm/reductions.h"
 #include "reducer/late.h"
 
 namespace gradbuf {
@@ -85,10 +84,6 @@ void Reducer::prepare_forward() {
   allocate_unfrozen_writers();
   const bool stepped = clock.stepped_since_last_pass();
   buffer.for_each_allocated([&](Slot& slot) { slot.before_forward(stepped, buffer.queue); });
-}
-
-void Reducer::mark_output(const at::Tensor& output) {
-  policy_.outputs.add(output, options.require_sync, listener_);
 }
 
 void Reducer::zero() {

@@ -61,7 +61,9 @@ class Reducer {
   bool has_unsynced_gradients() const;
   Grads grads(const std::vector<size_t>& slots) const;
   void prepare_forward();
-  void mark_output(const at::Tensor& output);
+  void mark_output(const at::Tensor& output) {
+    policy_.outputs.add(output, options.require_sync, listener_);
+  }
   void zero();
   // The next pass allocates again.
   void deallocate() {

@@ -51,7 +51,7 @@ class GradBuffer:
         self._grad_dtypes: dict[int, torch.dtype | None] = {}
 
     @property
-    def placed(self) -> list[Entry]:
+    def allocated(self) -> list[Entry]:
         return [self._entries[slot] for bucket in self.buckets for slot in bucket.slots]
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -60,9 +60,9 @@ class GradBuffer:
         inside = (0 <= tensor.data_ptr() - s.data_ptr() < s.nbytes for s in self.segments)
         return tensor.layout == torch.strided and any(inside)
 
-    def place(self, slots: Sequence[int]) -> None:
+    def allocate(self, slots: Sequence[int]) -> None:
         plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
-        segment = self._allocate(plan)
+        segment = self._new_segment(plan)
         self._plans.append(plan)
         self.segments.append(segment)
         for bucket in plan:
@@ -71,7 +71,7 @@ class GradBuffer:
             self.buckets.append(bucket)
             self._equip(bucket, main_grads)
 
-    def _allocate(self, plan: Sequence[BucketLayout]) -> torch.Tensor:
+    def _new_segment(self, plan: Sequence[BucketLayout]) -> torch.Tensor:
         numel = sum(bucket.numel for bucket in plan)
         # Generation often runs in inference mode, whose tensors could not be written later.
         with torch.inference_mode(False):
@@ -143,7 +143,7 @@ class GradBuffer:
 
     def drop_memory(self) -> None:
         """The reducer must have dropped its own references."""
-        for entry in self.placed:
+        for entry in self.allocated:
             vars(entry.param).pop("main_grad", None)
         self.segments = []
         self.owned = {}
@@ -152,7 +152,7 @@ class GradBuffer:
     def restore_memory(self) -> None:
         if self.segments:
             return
-        self.segments = [self._allocate(plan) for plan in self._plans]
+        self.segments = [self._new_segment(plan) for plan in self._plans]
         pairs = zip(self._plans, self.segments, strict=True)
         homes = ((bucket, segment) for plan, segment in pairs for bucket in plan)
         with torch.inference_mode(False):

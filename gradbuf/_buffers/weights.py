@@ -112,14 +112,14 @@ class WeightBuffer:
         order = self._in_forward_order(buckets)
         # These are small, and hold zeros meanwhile, which a reader could not tell from weights.
         uneven = [weights for bucket in order for weights in self._flats[bucket][1:]]
-        for transfer in [weights.gather_unevenly(self._comm) for weights in uneven]:
-            self._comm.sequencer.wait(transfer)
+        for handle in [weights.gather_unevenly(self._comm) for weights in uneven]:
+            self._comm.sequencer.wait(handle)
         gathers = []
         for bucket in order:
             if overlap:
                 self._poison(bucket, changed)
-            transfer = self._comm.sequencer.gather_shards(self._flats[bucket][0].flat)
-            gathers.append(Gather(self._params(bucket), transfer))
+            handle = self._comm.sequencer.gather_shards(self._flats[bucket][0].flat)
+            gathers.append(Gather(self._params(bucket), handle))
         module = self._inventory.module()
         unguarded = gathers
         if overlap and module is not None:

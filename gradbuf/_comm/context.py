@@ -182,7 +182,7 @@ class CommContext:
     @staticmethod
     def abort_failed_syncs(group: dist.ProcessGroup) -> None:
         for comm in _contexts.get(group, {}).values():
-            comm.sequencer.abort_failed_round()
+            comm.sequencer.abort_failed_sync()
 
     def follow_timeout(self) -> None:
         """torch tells nobody when a group's timeout is changed."""

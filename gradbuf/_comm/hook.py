@@ -14,7 +14,7 @@ from gradbuf._comm.context import CommContext
 Hook = Callable[[Any, "dist.GradBucket"], "torch.futures.Future[torch.Tensor]"]
 
 
-class HookedTransfer:
+class HookedReduction:
     """A bucket in the hands of a comm hook. The extension polls it and waits for it."""
 
     def __init__(self, future: torch.futures.Future[torch.Tensor]) -> None:
@@ -60,11 +60,11 @@ class CommHook:
         finally:
             state.process_group = named
 
-    def run(self, bucket: dist.GradBucket) -> HookedTransfer:
+    def run(self, bucket: dist.GradBucket) -> HookedReduction:
         future = self._call(bucket)
         if not isinstance(future, _torch.Future):
             raise TypeError(
                 f"gradbuf: the comm hook {self.name} returned {type(future).__name__}, "
                 "not a torch.futures.Future."
             )
-        return HookedTransfer(future)
+        return HookedReduction(future)

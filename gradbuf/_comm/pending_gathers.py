@@ -41,7 +41,7 @@ _gathers: dict[int, tuple[PendingGathers, Gather]] = {}
 @dataclass(eq=False)
 class Gather:
     params: Sequence[nn.Parameter]
-    transfer: _C.Transfer
+    handle: _C.Transfer
     over: torch.Event | None = None
     """Recorded by the first stream that waited."""
     waited: set[torch.Stream] = field(default_factory=set)
@@ -241,7 +241,7 @@ class PendingGathers:
             if gather not in self._pending:
                 return
             if not gather.waited:
-                self.sequencer.wait(gather.transfer)
+                self.sequencer.wait(gather.handle)
                 gather.over = _devices.event_now(self._device)
             reader = _devices.current_stream(self._device)
             if reader is None or gather.over is None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from gradbuf import _devices
 
 if TYPE_CHECKING:
-    from gradbuf._comm.hook import HookedTransfer
+    from gradbuf._comm.hook import HookedReduction
     from gradbuf._engine.engine import Engine
 
 
@@ -22,8 +22,8 @@ class ReducerCallbacks:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._inventory, self._comm = engine, engine.inventory, engine.comm
 
-    def place(self, slots: Sequence[int]) -> None:
-        self._engine.place(slots)
+    def allocate(self, slots: Sequence[int]) -> None:
+        self._engine.allocate(slots)
 
     def show_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
         self._engine.buffer.show_main_grad(slot, main_grad)
@@ -31,7 +31,7 @@ class ReducerCallbacks:
     def restore_memory(self) -> None:
         self._engine.buffer.restore_memory()
 
-    def renew_stand_ins(self, slots: Sequence[int]) -> None:
+    def renew_sharded_grads(self, slots: Sequence[int]) -> None:
         self._engine.buffer.renew_sharded_grads(slots)
 
     def returned_dummy(self, slot: int) -> bool:
@@ -42,7 +42,7 @@ class ReducerCallbacks:
         # With zero_out_wgrad the dummy is zeros, to which a tied use has added a real gradient.
         return not attributes.get("zero_out_wgrad", False)
 
-    def run_comm_hook(self, bucket: dist.GradBucket) -> HookedTransfer:
+    def run_comm_hook(self, bucket: dist.GradBucket) -> HookedReduction:
         assert self._engine.comm_hook is not None
         return self._engine.comm_hook.run(bucket)
 

@@ -93,7 +93,7 @@ class Engine:
         self.sync_buffers(settings.sync_buffers)
         registry.add(self)
         try:
-            self.place([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
+            self.allocate([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
             comm.sequencer.add(self.reducer)
             comm.sequencer.rehearse(self.reducer)
             if settings.init_sync:
@@ -158,7 +158,7 @@ class Engine:
     def set_comm_hook(self, hook: CommHook) -> None:
         self.comm_hook, self.reducer.has_comm_hook = hook, True
 
-    def place(self, slots: Sequence[int]) -> None:
+    def allocate(self, slots: Sequence[int]) -> None:
         """Gives trainable parameters their memory in the buffer, and their `main_grad`."""
         entries = [self.inventory.entries[slot] for slot in slots]
         for entry in entries:
@@ -167,7 +167,7 @@ class Engine:
                 entry.check_gradient_comes_in_time()
             if registry.main_grad_owner(entry.param):
                 raise shared_error(entry)
-        self.buffer.place(slots)
+        self.buffer.allocate(slots)
         if self.settings.fp32_grads:
             self.buffer.use_fp32_grads(slots)
         registry.claim(self, (entry.param for entry in entries))

@@ -91,7 +91,7 @@ def make_report(engines: Sequence[Engine]) -> Report:
     buckets: list[BucketReport] = []
     for engine, record in records.items():
         buckets.extend(_buckets(engine, record, first=len(buckets)))
-    grads = ((e.buffer, entry.param.grad) for e in engines for entry in e.buffer.placed)
+    grads = ((e.buffer, entry.param.grad) for e in engines for entry in e.buffer.allocated)
     return Report(
         kernel=engines[0].grad_kernel.name,
         world_size=engines[0].comm.world,

@@ -73,7 +73,7 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         for member in engine.group.engines:
             member.steps.note(optimizer)
         engine.group.end_aborted_step()
-        engine.reducer.count_update()
+        engine.reducer.count_step()
 
 
 @functools.cache

@@ -6,16 +6,13 @@ import re
 _Version = tuple[int, ...]
 
 
-def _spell(version: _Version) -> str:
-    return ".".join(map(str, version))
-
-
 def check_version(name: str, found: str, oldest: _Version, too_new: _Version, extra: str) -> None:
     """The bounds are those of `extra` in pyproject.toml."""
     if not oldest <= tuple(map(int, re.findall(r"\d+", found)[:3])) < too_new:
+        low, high = (".".join(map(str, bound)) for bound in (oldest, too_new))
         raise ImportError(
-            f"gradbuf: {name} {found} is not supported. The adapter needs {name}>={_spell(oldest)},"
-            f"<{_spell(too_new)}, which gradbuf's '{extra}' extra installs."
+            f"gradbuf: {name} {found} is not supported. The adapter needs {name}>={low},<{high}, "
+            f"which gradbuf's '{extra}' extra installs."
         )
 
 

@@ -167,15 +167,15 @@ class StepGradients:
         error = "no error" if refusal is None else f"an error: {cause_of(refusal).rstrip('.')}"
         dense = [engine for engine in binding.find() if not engine.settings.experts]
         for engine in dense:
-            engine.reducer.step_terms = binding.step_checksum(engine, error, options)
-            engine.reducer.step_terms_differ = False
+            engine.reducer.step_checksum = binding.step_checksum(engine, error, options)
+            engine.reducer.step_checksums_differ = False
         try:
             sync = self._finish_sync(STEP)
         finally:
             for engine in dense:
-                engine.reducer.step_terms = 0
+                engine.reducer.step_checksum = 0
         for engine in () if sync.aborted else dense:
-            if engine.reducer.step_terms_differ:
+            if engine.reducer.step_checksums_differ:
                 difference = None
                 if not sync.joined:
                     fingerprint = binding.step_fingerprint(engine, error, options)
@@ -204,7 +204,7 @@ class StepGradients:
         self.start_afresh()
         self.binding.note_counts()
         for engine in self.binding.engines:
-            engine.reducer.count_update()
+            engine.reducer.count_step()
             engine.steps.note(self.binding.optimizer)
         return decision
 

@@ -190,7 +190,7 @@ def test_a_fork_and_a_second_wait_find_the_weights_whole(rank):
     model, done = after_overlapped_step(rank, Stack())
     (gather, *_) = model._engine_group.dense.weights._gathers._pending
     # As if Ctrl-C had come just after this wait.
-    model._engine_group.dense.comm.sequencer.wait(gather.transfer)
+    model._engine_group.dense.comm.sequencer.wait(gather.handle)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         if (child := os.fork()) == 0:

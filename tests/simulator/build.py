@@ -19,7 +19,7 @@ def folder() -> Path:
         digest.update(source.read_bytes())
     python = sysconfig.get_config_var("SOABI")
     name = f"simulator-{torch.__version__}-{python}-{digest.hexdigest()[:16]}"
-    return _build._cache_folder() / name
+    return _build.cached_build().with_name(name)
 
 
 @functools.cache

@@ -240,9 +240,9 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         for engine in self._engines():
             if len(engine.buffer.buckets) > sum(e is engine for e, _ in self._sharded_buckets):
                 raise RuntimeError(
-                    f"gradbuf: '{engine.buffer.placed[-1].name}' was unfrozen after wrapping, and "
-                    "Megatron Core's DistributedOptimizer cannot take it on. Wrap the model and "
-                    "build the optimizer again."
+                    f"gradbuf: '{engine.buffer.allocated[-1].name}' was unfrozen after wrapping, "
+                    "and Megatron Core's DistributedOptimizer cannot take it on. Wrap the model "
+                    "and build the optimizer again."
                 )
 
     def _validate_gradients(self) -> None:

@@ -71,8 +71,8 @@ class Gathers:
         for engine, bucket in self._buckets:
             assert bucket.param_data is not None
             if not self._group.closed and engine.comm.world > 1:
-                transfer = engine.comm.sequencer.gather_shards(bucket.param_data)
-                started[engine].append(Gather(bucket.params_list, transfer))
+                handle = engine.comm.sequencer.gather_shards(bucket.param_data)
+                started[engine].append(Gather(bucket.params_list, handle))
         for engine, gathers in started.items():
             self._gathers[engine].expect(gathers, (), self._module())
 
