@@ -9,6 +9,9 @@
 
 namespace gradbuf {
 
+// A hook may hold the sequencer's lock while it waits for the GIL.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
 // A Python object that any thread may call, copy or drop without holding the GIL.
 class PythonObject {
  public:

@@ -15,7 +15,7 @@ from gradbuf._buffers import Inventory, all_names, expert_names
 from gradbuf._ddp import arguments
 from gradbuf._engine import Settings, creation
 from gradbuf.integrations import _frameworks
-from gradbuf.integrations._megatron import buffers, options
+from gradbuf.integrations._megatron import buffers, options, wire
 from gradbuf.integrations._megatron.gathers import Gathers
 from gradbuf.integrations._megatron.layout import CoreLayout
 from gradbuf.integrations._megatron.wrapper import MegatronWrapper, direct_names, settings_for
@@ -42,15 +42,6 @@ class _BucketGroup:
     """The DistributedOptimizer of later releases starts its gathers group by group."""
 
     buckets: list[buffers.Bucket]
-
-
-def _wire_dtype(ddp_config: Any, module: nn.Module) -> torch.dtype:
-    """As many bytes as Core would send, unless that would narrow an fp32 parameter's gradient."""
-    dtypes = {param.dtype for param in module.parameters() if param.requires_grad}
-    narrow = dtypes in ({torch.bfloat16}, {torch.float16})
-    patterns = getattr(ddp_config, "param_name_patterns_for_fp32_local_accumulation", ())
-    in_fp32 = ddp_config.grad_reduce_in_fp32 or patterns
-    return dtypes.pop() if narrow and not in_fp32 else torch.float32
 
 
 class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[misc]
@@ -140,7 +131,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
             padded = ddp_config.pad_buckets_for_high_nccl_busbw
             return take_inventory(left_out), settings_for(
                 CoreLayout(self.bucket_size, sharded, padded, self.full_param_layout),
-                wire_dtype=_wire_dtype(ddp_config, module),
+                wire_dtype=wire.dtype_for(ddp_config, module, group),
                 has_experts=bool(experts),
                 divisor=1 if config.calculate_per_token_loss else self.dp_cp_group.size(),
             )
