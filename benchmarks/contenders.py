@@ -145,10 +145,12 @@ class Gradbuf(Contender):
 
 
 class GradbufAdamW(Gradbuf):
-    def __init__(self, task: Task, shard: bool = False, **options: Any) -> None:
+    def __init__(
+        self, task: Task, shard: bool = False, overlap_gather: bool = False, **options: Any
+    ) -> None:
         super().__init__(task, **options)
         self.optimizer = gradbuf.optim.AdamW(
-            self.params, max_grad_norm=MAX_NORM, shard=shard, **ADAMW
+            self.params, max_grad_norm=MAX_NORM, shard=shard, overlap_gather=overlap_gather, **ADAMW
         )
 
     def update(self) -> None:

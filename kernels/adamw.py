@@ -2,22 +2,25 @@
 
 csrc/kernels/step_kernel.cpp builds the table, one row of int64 per tensor:
 
-    first block | numel | addresses of the gradient, weight, master, exp_avg and exp_avg_sq
+    first block | numel | addresses of the gradient, weight, master, exp_avg and exp_avg_sq | dtype
+
+The weight's dtype is a Source of csrc/kernels/cpu_kernel.h.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.common import DTYPES, find_row, narrow, pointer, widen
+from gradbuf.kernels.common import find_row, narrow, pointer, widen
 
-# 8 elements a thread: one 128-bit load of weights, and two of each other tensor. With 8 warps,
-# ptxas spills on sm_80. Not yet tuned on a GPU.
+# 8 elements a thread, in two loads from each tensor. Not yet tuned on a GPU.
 BLOCK = 1024
 # Without fusion, the kernel rounds exactly as the reference does.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
-_COLUMNS = tl.constexpr(7)
+_COLUMNS = tl.constexpr(8)
+_FLOAT = tl.constexpr(1)
+_BFLOAT16 = tl.constexpr(2)
 _COEFFICIENTS = tl.constexpr(8)
 
 
@@ -66,13 +69,31 @@ def _update(
     tl.store(weights, narrow(master, DTYPE), mask=mask)
 
 
+@triton.jit
+def _update_block(
+    row: tl.tensor, own: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    remaining = tl.load(row + 1) - start
+    addresses = tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
+    addresses = addresses | tl.load(row + 5) | tl.load(row + 6)
+    # A mask against an arbitrary length would rule out 128-bit accesses.
+    if (remaining >= BLOCK) & (addresses % 16 == 0):
+        _update(row, own, start, BLOCK, DTYPE, BLOCK, True)
+    else:
+        # In parts, since a whole block of masked accesses would set the kernel's register count.
+        count = tl.minimum(remaining, BLOCK).to(tl.int32)
+        done = count * 0
+        while done < count:
+            _update(row, own, start + done, count - done, DTYPE, BLOCK // 4, False)
+            done += BLOCK // 4
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["coefficients", "proceed"])
 def adamw_kernel(
     table: tl.tensor,
     rows: tl.int32,
     coefficients: tl.tensor,
     proceed: tl.tensor,
-    DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     if tl.load(proceed) != 0.0:
@@ -81,24 +102,17 @@ def adamw_kernel(
         row = table + index * _COLUMNS
         own = coefficients + index * _COEFFICIENTS
         start = (block - tl.load(row)) * BLOCK
-        remaining = tl.load(row + 1) - start
-        addresses = tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
-        addresses = addresses | tl.load(row + 5) | tl.load(row + 6)
-        # A mask against an arbitrary length would rule out 128-bit accesses.
-        if (remaining >= BLOCK) & (addresses % 16 == 0):
-            _update(row, own, start, BLOCK, DTYPE, BLOCK, True)
+        dtype = tl.load(row + 7)
+        if dtype == _FLOAT:
+            _update_block(row, own, start, tl.float32, BLOCK)
+        elif dtype == _BFLOAT16:
+            _update_block(row, own, start, tl.bfloat16, BLOCK)
         else:
-            count = tl.minimum(remaining, BLOCK).to(tl.int32)
-            _update(row, own, start, count, DTYPE, BLOCK, False)
+            _update_block(row, own, start, tl.float16, BLOCK)
 
 
 def launch(
-    table: torch.Tensor,
-    blocks: int,
-    dtype: torch.dtype,
-    coefficients: torch.Tensor,
-    proceed: torch.Tensor,
+    table: torch.Tensor, blocks: int, coefficients: torch.Tensor, proceed: torch.Tensor
 ) -> None:
-    """`dtype` is the weights'. Nothing is read or written if `proceed` holds zero."""
-    arguments = (table, table.shape[0], coefficients, proceed, DTYPES[dtype], BLOCK)
-    adamw_kernel[(blocks,)](*arguments, **OPTIONS)
+    """Nothing is read or written if `proceed` holds zero."""
+    adamw_kernel[(blocks,)](table, table.shape[0], coefficients, proceed, BLOCK, **OPTIONS)

@@ -50,8 +50,12 @@ def find_row(
 
 @triton.jit
 def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    """`ALIGNED` is a promise that nothing checks, so give it only where the address was tested."""
+    """`ALIGNED` is a promise that nothing checks, so give it only where the address was tested.
+
+    It lets a thread move four elements at once, whatever their dtype. If 16-bit elements went eight
+    at a time, they would have to change threads through shared memory to meet the fp32 ones.
+    """
     typed = address.to(tl.pointer_type(DTYPE))
     if ALIGNED:
-        typed = tl.multiple_of(typed, 16)
+        typed = tl.multiple_of(typed, DTYPE.primitive_bitwidth // 2)
     return typed

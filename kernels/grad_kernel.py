@@ -6,12 +6,13 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from gradbuf import _C, _devices
 from gradbuf._errors import warn
+from gradbuf._torch import tree_map_only
 from gradbuf.kernels import reference
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -54,20 +55,25 @@ def verify(chosen: GradKernel, device: torch.device) -> None:
     numel = 4096 + 37
     # Not random: the generators belong to the user's program.
     wave = torch.arange(2 * numel + 1, dtype=torch.float32, device=device).sin()
-    rows = []
+    rows: list[Any] = []
     for dtype, op in itertools.product((*DTYPES, None), reference.Op):
         # The sources of ADD are misaligned. Half of MERGE's are the old value's rounding.
         shift = int(op == reference.Op.ADD)
         src = None if dtype is None else wave.to(dtype, copy=True)[shift : numel + shift]
         dst = torch.cat([wave[: numel // 2], wave[-(numel - numel // 2) :]])
-        rows.append((dst, src, op.value, 3))
-    expected = [(dst.clone(), None if src is None else src.clone()) for dst, src, *_ in rows]
+        if op not in reference.OPS_WITH_COPY:
+            rows.append((dst, src, op.value, 3 + shift))
+        elif src is not None:
+            rows.append((dst, src.flip(0), op.value, 3, src))
+    expected = tree_map_only(torch.Tensor, torch.clone, rows)
     with _devices.made_current(device):
         chosen.kernel.run(rows)
-    for (want, want_src), (dst, src, code, divisor) in zip(expected, rows, strict=True):
-        reference.accumulate(want, want_src, code, divisor)
-        same_source = src is None or want_src is None or torch.equal(src, want_src)
-        if not (torch.equal(dst, want) and same_source):
+    for wanted, row in zip(expected, rows, strict=True):
+        reference.accumulate(*wanted)
+        if not all(
+            torch.equal(a, b) for a, b in zip(wanted, row, strict=True) if torch.is_tensor(a)
+        ):
+            _, src, code, *_ = row
             source = "no source" if src is None else src.dtype
             raise RuntimeError(
                 f"the {chosen.name} kernel is wrong on {device} for "

@@ -15,11 +15,26 @@ class Op(enum.IntEnum):
     MERGE_ZEROS = 4
     CAST = 5
     MULTIPLY = 6
+    MERGE_ADD = 7
+    MERGE_ADD_CAST = 8
+
+
+OPS_WITH_COPY = (Op.MERGE_ADD, Op.MERGE_ADD_CAST)
 
 
 @torch.no_grad()
-def accumulate(dst: torch.Tensor, src: torch.Tensor | None, op: int, divisor: int) -> None:
+def accumulate(
+    dst: torch.Tensor,
+    src: torch.Tensor | None,
+    op: int,
+    divisor: int,
+    copy: torch.Tensor | None = None,
+) -> None:
     """Updates the fp32 tensor `dst`, or for CAST `src`. A missing `src` stands for zeros."""
+    if op in OPS_WITH_COPY:
+        accumulate(dst, copy, Op.MERGE, 1)
+        accumulate(dst, src, Op.ADD, divisor)
+        return accumulate(dst, copy if op == Op.MERGE_ADD_CAST else None, Op.CAST, 1)
     if op == Op.CAST:
         if src is not None:
             src.copy_(dst)

@@ -2,70 +2,86 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from gradbuf import _C, _devices
-from gradbuf.kernels import step_reference
+from gradbuf.kernels import decision_reference, step_reference
+from gradbuf.kernels.decision_reference import AdamSchedule, Evidence, Outcome
 from gradbuf.kernels.grad_kernel import DTYPES, cpu_name, verified_or
-from gradbuf.kernels.step_reference import AdamRow, Coefficients
+from gradbuf.kernels.step_reference import AdamColumns, AdamRow, Coefficients
+from gradbuf.kernels.uploads import kept_table, upload
 
-Rows = Sequence[AdamRow]
-
-
-def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """torch.tensor(values, device=...) would make the host wait for the device."""
-    pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
-    return pinned.to(device, non_blocking=True)
-
-
-class StepKernels:
-    """The reference. Both run on the current device and stream, and take at least one tensor."""
-
-    name = "pytorch reference"
-
-    def norm(self, grads: Sequence[torch.Tensor], factor: torch.Tensor) -> torch.Tensor:
-        """Returns the sum of (grads * factor) ** 2 and the number of zeros, in float64."""
-        return torch.stack([step_reference.norm(grad, factor) for grad in grads]).sum(0)
-
-    def adamw(self, rows: Rows, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
-        """The weights have one dtype. `coefficients` is fp32, with a row for each of `rows`."""
-        for row, own in zip(rows, coefficients, strict=True):
-            step_reference.adamw(row, Coefficients(*own), proceed)
+Decided = tuple[torch.Tensor, torch.Tensor | None]
 
 
 @dataclass
+class StepKernels:
+    """The reference. All run on the current device and stream."""
+
+    name: str = "pytorch reference"
+    total: Callable[[torch.Tensor, torch.Tensor, int], None] = decision_reference.total
+    decide: Callable[[Evidence, AdamSchedule | None], Decided] = decision_reference.decide
+
+    def norm(
+        self, grads: Sequence[torch.Tensor], weights: Sequence[float], scaled_by: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns pairs of weighted sums, as step_reference.norm() gives them, for total()."""
+        pairs = zip(grads, weights, strict=True)
+        sums = [step_reference.norm(grad, scaled_by) * weight for grad, weight in pairs]
+        return torch.stack(sums) if sums else scaled_by.new_empty((0, 2), dtype=torch.float64)
+
+    def adamw(self, of: AdamColumns, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
+        """`coefficients` is fp32, with a row for each tensor. `proceed` is float64."""
+        for *row, own in zip(*of, coefficients, strict=True):
+            step_reference.adamw(AdamRow(*row), Coefficients(*own), proceed)
+
+
+@dataclass(kw_only=True)
 class _TableKernels(StepKernels):
-    name: str = field()
     launch_norm: Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
+    launch_adamw: Callable[[torch.Tensor, int, torch.Tensor, torch.Tensor], None]
     norm_block: int
-    launch_adamw: Callable[[torch.Tensor, int, torch.dtype, torch.Tensor, torch.Tensor], None]
     adamw_block: int
 
-    def norm(self, grads: Sequence[torch.Tensor], factor: torch.Tensor) -> torch.Tensor:
-        table, blocks = _C.step_table([grads], self.norm_block)
+    def norm(
+        self, grads: Sequence[torch.Tensor], weights: Sequence[float], scaled_by: torch.Tensor
+    ) -> torch.Tensor:
+        table, blocks = _C.norm_table(grads, weights, self.norm_block)
         if blocks == 0:
-            return factor.new_zeros(2, dtype=torch.float64)
-        return self.launch_norm(table, blocks, factor).sum(0, dtype=torch.float64)
+            return super().norm([], [], scaled_by)
+        return self.launch_norm(kept_table(table, len(grads), scaled_by.device), blocks, scaled_by)
 
-    def adamw(self, rows: Rows, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
-        table, blocks = _C.step_table(list(zip(*rows, strict=True)), self.adamw_block)
+    def adamw(self, of: AdamColumns, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
+        table, blocks = _C.adam_table(of, self.adamw_block)
         if blocks > 0:
-            self.launch_adamw(table, blocks, rows[0].weight.dtype, coefficients, proceed)
+            on_device = kept_table(table, len(of.grads), proceed.device)
+            self.launch_adamw(on_device, blocks, coefficients, proceed)
 
 
 def cpu(portable: bool = False) -> StepKernels:
-    norm = functools.partial(_C.cpu_norm, portable)
-    adamw = functools.partial(_C.cpu_adamw, portable)
-    return _TableKernels(cpu_name(portable), norm, _C.CPU_STEP_BLOCK, adamw, _C.CPU_STEP_BLOCK)
+    return _TableKernels(
+        cpu_name(portable),
+        launch_norm=functools.partial(_C.cpu_norm, portable),
+        launch_adamw=functools.partial(_C.cpu_adamw, portable),
+        norm_block=_C.CPU_STEP_BLOCK,
+        adamw_block=_C.CPU_STEP_BLOCK,
+    )
 
 
 def triton() -> StepKernels:
-    from gradbuf.kernels import adamw, norm
+    from gradbuf.kernels import adamw, decide, norm
 
-    return _TableKernels("triton", norm.launch, norm.BLOCK, adamw.launch, adamw.BLOCK)
+    return _TableKernels(
+        "triton",
+        total=norm.launch_total,
+        decide=decide.launch,
+        launch_norm=norm.launch,
+        launch_adamw=adamw.launch,
+        norm_block=norm.BLOCK,
+        adamw_block=adamw.BLOCK,
+    )
 
 
 def native(device: torch.device) -> StepKernels:
@@ -74,30 +90,50 @@ def native(device: torch.device) -> StepKernels:
     return triton() if _devices.triton_serves(device) else StepKernels()
 
 
+def _decided(kernels: StepKernels, wave: torch.Tensor) -> list[torch.Tensor]:
+    """For a clipped step, by which the loss scale grows."""
+
+    def vector(*values: float) -> torch.Tensor:
+        return upload(values, torch.float64, wave.device)
+
+    message, state = vector(0, 0, 0, 0, 3), vector(4, 1, 1)
+    kernels.total(kernels.norm([wave, wave[1:]], [1, 0.5], state[0]), message, 0)
+    evidence = Evidence(message, 1, vector(2, 4, 1, 1, 2, 0.5, 2, 2), state[0], state, vector(5, 1))
+    keys, steps = upload([[0, 1]], torch.int64, wave.device), wave.new_full((2,), 6)
+    schedule = AdamSchedule(vector(0.1, 0.9, 0.999, 1e-8, 0.01, -1), keys, steps)
+    outcome, coefficients = kernels.decide(evidence, schedule)
+    assert coefficients is not None
+    return [outcome, coefficients, steps]
+
+
+def _updated(
+    kernels: StepKernels, wave: torch.Tensor, coefficients: torch.Tensor, proceed: torch.Tensor
+) -> list[torch.Tensor]:
+    rows = []
+    for dtype in DTYPES:
+        # The first weights have been edited.
+        weight = torch.cat([-wave[:99], wave[99:]]).to(dtype)
+        master = weight if dtype == torch.float32 else wave.clone()
+        rows.append(AdamRow(wave.cos(), weight, master, wave / 3, wave.square()))
+    columns = AdamColumns(*map(list, zip(*rows, strict=True)))
+    kernels.adamw(columns, coefficients.repeat(len(rows), 1), proceed)
+    return [tensor for row in rows for tensor in row]
+
+
 def verify(kernels: StepKernels, device: torch.device) -> None:
-    """Raises unless AdamW gives exactly the reference's result, and the norm nearly so."""
+    """Raises unless AdamW gives exactly the reference's result, and the decision nearly so."""
     # Longer than a block, so that both the full and the masked path run. Not random: the
     # generators belong to the user's program.
-    wave = torch.arange(8192 + 37, dtype=torch.float32, device=device).sin()
-    one, plain = wave.new_ones(()), StepKernels()
-    coefficients = upload([[0.5, 0.99, 0.1, 0.9, 0.1, 0.01, 1.5, 1e-3]], torch.float32, device)
+    wave, plain = torch.arange(8192 + 37, dtype=torch.float32, device=device).sin(), StepKernels()
     with _devices.made_current(device):
-        grads = [wave, wave[1:]]
-        # The order of the additions differs, and each rounds by 2^-24.
-        if not torch.allclose(kernels.norm(grads, one), plain.norm(grads, one), rtol=1e-5):
-            raise RuntimeError(f"the {kernels.name} norm kernel is wrong on {device}")
-        for dtype in DTYPES:
-            rows = []
-            for candidate in (kernels, plain):
-                # The first weights have been edited.
-                weight = torch.cat([-wave[:99], wave[99:]]).to(dtype)
-                master = weight if dtype == torch.float32 else wave.clone()
-                rows.append(AdamRow(wave.cos(), weight, master, wave / 3, wave.square()))
-                candidate.adamw(rows[-1:], coefficients, one)
-            if not all(map(torch.equal, *rows)):
-                raise RuntimeError(
-                    f"the {kernels.name} AdamW kernel is wrong on {device} for {dtype}"
-                )
+        outcome, coefficients, _ = expected = _decided(plain, wave)
+        # The order of the norm's additions differs, and each rounds by 2^-24.
+        close = functools.partial(torch.allclose, rtol=1e-5, atol=0)
+        if not all(map(close, _decided(kernels, wave), expected)):
+            raise RuntimeError(f"the {kernels.name} norm or decision kernel is wrong on {device}")
+        arguments = wave, coefficients, outcome[Outcome.PROCEED]
+        if not all(map(torch.equal, _updated(kernels, *arguments), _updated(plain, *arguments))):
+            raise RuntimeError(f"the {kernels.name} AdamW kernel is wrong on {device}")
 
 
 @functools.cache

@@ -28,10 +28,20 @@ class AdamRow(NamedTuple):
     exp_avg_sq: torch.Tensor
 
 
+class AdamColumns(NamedTuple):
+    """Many AdamRows, as a list for each field."""
+
+    grads: list[torch.Tensor]
+    weights: list[torch.Tensor]
+    masters: list[torch.Tensor]
+    exp_avgs: list[torch.Tensor]
+    exp_avg_sqs: list[torch.Tensor]
+
+
 @torch.no_grad()
-def norm(grad: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """Returns the sum of (grad * factor) ** 2 and the number of zeros, in float64."""
-    squares = (grad * factor).square().sum(dtype=torch.float64)
+def norm(grad: torch.Tensor, scaled_by: torch.Tensor) -> torch.Tensor:
+    """Returns the sum of (grad / scaled_by) ** 2 and the number of zeros, in float64."""
+    squares = (grad * scaled_by.float().reciprocal()).square().sum(dtype=torch.float64)
     return torch.stack([squares, (grad == 0).sum().double()])
 
 

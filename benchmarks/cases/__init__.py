@@ -21,7 +21,9 @@ class Case:
 
 CASES = {
     "tiny": Case(gradient_path.tiny_tensors, 2),
+    "tiny-steps": Case(gradient_path.tiny_steps, 2),
     "accumulate": Case(gradient_path.accumulate, 1),
+    "microbatches": Case(gradient_path.microbatches, 1),
     "exposed": Case(gradient_path.exposed, 2),
     "skipped": Case(gradient_path.exposed_with_skips, 2),
     "timeline": Case(timeline.record, 2),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import math
@@ -12,7 +13,7 @@ import peers
 import torch
 import workloads
 from admission import BARE, assemble
-from contenders import Contender, Gradbuf, Megatron, Task
+from contenders import Contender, Gradbuf, GradbufAdamW, Megatron, Task
 from results import Table, compare
 from timing import Setting, less
 
@@ -44,16 +45,48 @@ def tiny_tensors(setting: Setting) -> Iterator[Table]:
 
     entrants = {BARE: Contender, "gradbuf": Gradbuf} | peers.unsharded(task)
     title = f"time added to a step by {2 * layers:,} tiny tensors"
-    yield _added("tiny", title, *_time(setting, task, entrants, turn, 101), gradbuf=0.5)
+    yield _added("tiny", title, *_time(setting, task, entrants, turn, 101), gradbuf=0.7)
+
+
+def tiny_steps(setting: Setting) -> Iterator[Table]:
+    layers = 10 if setting.small else 500
+    task = Task(workloads.chain(setting.device, layers, width=8), setting.device, updates=True)
+
+    def bare(task: Task) -> Contender:
+        return Contender(dataclasses.replace(task, updates=False))
+
+    def turn(contender: Contender, number: int) -> float:
+        # Two steps, so that the first one's gather is in flight during the second, as in training.
+        first, second = task.batches(2 * number), task.batches(2 * number + 1)
+        return setting.wall_ms(lambda: (contender.step(first), contender.step(second))) / 2
+
+    ours = {
+        "gradbuf": GradbufAdamW,
+        "gradbuf, sharded": functools.partial(GradbufAdamW, shard=True),
+        "gradbuf, overlap_gather": functools.partial(GradbufAdamW, shard=True, overlap_gather=True),
+    }
+    entrants = {BARE: bare} | ours | peers.unsharded(task)
+    title = f"time that wrapper, clipping and AdamW add to a step of {2 * layers:,} tiny tensors"
+    targets = {"gradbuf": 0.5, "gradbuf, overlap_gather": 0.9}
+    yield _added("tiny-steps", title, *_time(setting, task, entrants, turn, 41), **targets)
 
 
 def accumulate(setting: Setting) -> Iterator[Table]:
+    return _accumulate(setting, "accumulate", 1, {"gradbuf, fp32_grads=True": 0.3})
+
+
+def microbatches(setting: Setting) -> Iterator[Table]:
+    return _accumulate(setting, "microbatches", 8, {"gradbuf, default": 0.35})
+
+
+def _accumulate(
+    setting: Setting, case: str, count: int, targets: dict[str, float]
+) -> Iterator[Table]:
     shapes = workloads.gpt2_shapes(8 if setting.small else 392)
-    task = Task(workloads.scripted(setting.device, shapes, torch.bfloat16), setting.device)
-    headline = "gradbuf, fp32_grads=True"
+    task = Task(workloads.scripted(setting.device, shapes, torch.bfloat16), setting.device, count)
     entrants: peers.Entrants = {
         BARE: Contender,
-        headline: functools.partial(Gradbuf, fp32_grads=True),
+        "gradbuf, fp32_grads=True": functools.partial(Gradbuf, fp32_grads=True),
         "gradbuf, default": Gradbuf,
         "gradbuf's Megatron wrapper": functools.partial(Megatron, overlap=True, ours=True),
     }
@@ -62,22 +95,29 @@ def accumulate(setting: Setting) -> Iterator[Table]:
     if importlib.util.find_spec("megatron") is None:
         entrants["zero, add each tensor and scale"] = peers.PerTensorAdd
     title = f"{sum(map(math.prod, shapes)) / 1e6:.0f}M bf16 gradients into fp32"
+    title += f", in {count} microbatches" * (count > 1)
 
     def turn(clock: Callable[..., float], contender: Contender, number: int) -> float:
-        def backward() -> None:
-            contender.backward(loss)
+        ms = clock(contender.zero)
+        for index, batch in enumerate(task.batches(number), 1):
+            with contender.microbatch(last=index == count):
+                ms += clock(functools.partial(backward, contender, contender.model(batch), index))
+        return ms
+
+    def backward(contender: Contender, loss: torch.Tensor, index: int) -> None:
+        contender.backward(loss)
+        if index == count:
             contender.finish()
+        elif contender.model is contender.module:
+            # Adding in bf16 is no part of what all contenders pay.
+            contender.zero()
 
-        zeroing = clock(contender.zero)
-        loss = contender.model(task.workload.batch(number))
-        return zeroing + clock(backward)
-
-    clocks = {"": setting.wall_ms}
+    clocks, repeats = {"": setting.wall_ms}, 31 if count == 1 else 11
     if setting.device.type == "cuda":
         clocks[", on the device alone"] = setting.device_ms
     for suffix, clock in clocks.items():
-        times, skipped = _time(setting, task, entrants, functools.partial(turn, clock), 31)
-        yield _added("accumulate", title + suffix, times, skipped, **{headline: 0.3})
+        times, skipped = _time(setting, task, entrants, functools.partial(turn, clock), repeats)
+        yield _added(case, title + suffix, times, skipped, **targets)
 
 
 def sleeping_layers(setting: Setting, skipped_layers: int) -> Task:

@@ -11,7 +11,7 @@ from timing import Setting
 
 from gradbuf.kernels import grad_kernel, step_kernels
 from gradbuf.kernels.reference import Op
-from gradbuf.kernels.step_reference import AdamRow
+from gradbuf.kernels.step_reference import AdamColumns
 
 TENSORS = 16
 
@@ -30,8 +30,10 @@ def _works(device: torch.device, numel: int) -> dict[str, tuple[int, Callable[[]
         rows = [(slot, source, op.value, 2) for slot, source in zip(slots, sources, strict=True)]
         return functools.partial(accumulate.run, rows)
 
-    state = zip(grads, tensors(torch.bfloat16), tensors(), tensors(), tensors(), strict=True)
-    rows, one = [AdamRow(*row) for row in state], torch.ones((), device=device)
+    casts = zip(slots, narrow, tensors(torch.bfloat16), strict=True)
+    fused = [(slot, source, Op.MERGE_ADD_CAST.value, 1, cast) for slot, source, cast in casts]
+    columns = AdamColumns(grads, tensors(torch.bfloat16), tensors(), tensors(), tensors())
+    one = torch.ones((), dtype=torch.float64, device=device)
     coefficients = torch.tensor(TENSORS * [[1, 1, 0.1, 0.9, 0.1, 1e-3, 1, 1e-8]], device=device)
     return {
         "overwrite from bf16": (6, write(narrow, Op.OVERWRITE)),
@@ -40,8 +42,9 @@ def _works(device: torch.device, numel: int) -> dict[str, tuple[int, Callable[[]
         "add from fp32": (12, write(grads, Op.ADD)),
         "zero-fill": (4, write(TENSORS * (None,), Op.OVERWRITE)),
         "cast to bf16": (6, write(tensors(torch.bfloat16), Op.CAST)),
-        "norm": (4, functools.partial(step.norm, grads, one)),
-        "AdamW, bf16 weights": (32, functools.partial(step.adamw, rows, coefficients, one)),
+        "merge, add and cast": (14, functools.partial(accumulate.run, fused)),
+        "norm": (4, functools.partial(step.norm, grads, TENSORS * [1.0], one)),
+        "AdamW, bf16 weights": (32, functools.partial(step.adamw, columns, coefficients, one)),
     }
 
 

@@ -14,6 +14,12 @@ float cast_of(float value) {
 }
 
 template <Source source, Op op>
+float merged(float old, float value) {
+  const bool zeroed = op == Op::kMergeZeros ? value == 0 : c10::bit_cast<uint32_t>(value) == 0;
+  return !zeroed && round_to<source>(old) == value ? old : value;
+}
+
+template <Source source, Op op>
 void run_portable(const Row& row, int64_t begin, int64_t end) {
   float* const dst = row.dst;
   void* const src = row.src;
@@ -30,9 +36,13 @@ void run_portable(const Row& row, int64_t begin, int64_t end) {
       dst[i] += value / divisor;
     } else if constexpr (op == Op::kMultiply) {
       dst[i] *= divisor;
+    } else if constexpr (op == Op::kMerge || op == Op::kMergeZeros) {
+      dst[i] = merged<source, op>(dst[i], value);
     } else {
-      const bool zeroed = op == Op::kMerge ? c10::bit_cast<uint32_t>(value) == 0 : value == 0;
-      dst[i] = !zeroed && round_to<source>(dst[i]) == value ? dst[i] : value;
+      dst[i] = (merged<source, op>(dst[i], load<source>(row.copy, i)) + value) / divisor;
+      if constexpr (op == Op::kMergeAddCast) {
+        store<source>(row.copy, i, cast_of<source>(dst[i]));
+      }
     }
   }
 }
@@ -51,9 +61,20 @@ GRADBUF_AVX2 __m256 cast8_of(__m256 value) {
 }
 
 template <Source source, Op op>
+GRADBUF_AVX2 __m256 merged8(__m256 old, __m256 value) {
+  const __m256i bits = _mm256_castps_si256(value);
+  const __m256 zeroed = op == Op::kMergeZeros
+      ? is_zero(value)
+      : _mm256_castsi256_ps(_mm256_cmpeq_epi32(bits, _mm256_setzero_si256()));
+  const __m256 equal = _mm256_cmp_ps(round8_to<source>(old), value, _CMP_EQ_OQ);
+  return _mm256_blendv_ps(value, old, _mm256_andnot_ps(zeroed, equal));
+}
+
+template <Source source, Op op>
 GRADBUF_AVX2 void run_avx2(const Row& row, int64_t begin, int64_t end) {
   float* const dst = row.dst;
   void* const src = row.src;
+  [[maybe_unused]] void* const copy = row.copy;
   const auto misalignment = static_cast<int64_t>(reinterpret_cast<uintptr_t>(dst + begin) % 32);
   int64_t i = std::min(end, begin + (32 - misalignment) % 32 / 4);
   run_portable<source, op>(row, begin, i);
@@ -86,14 +107,15 @@ GRADBUF_AVX2 void run_avx2(const Row& row, int64_t begin, int64_t end) {
       value = _mm256_add_ps(_mm256_load_ps(dst + i), divided(value));
     } else if constexpr (op == Op::kMultiply) {
       value = _mm256_mul_ps(_mm256_load_ps(dst + i), divisor);
+    } else if constexpr (op == Op::kMerge || op == Op::kMergeZeros) {
+      value = merged8<source, op>(_mm256_load_ps(dst + i), value);
     } else {
-      const __m256 old = _mm256_load_ps(dst + i);
-      const __m256 zeroed = op == Op::kMerge
-          ? _mm256_castsi256_ps(
-                _mm256_cmpeq_epi32(_mm256_castps_si256(value), _mm256_setzero_si256()))
-          : is_zero(value);
-      const __m256 equal = _mm256_cmp_ps(round8_to<source>(old), value, _CMP_EQ_OQ);
-      value = _mm256_blendv_ps(value, old, _mm256_andnot_ps(zeroed, equal));
+      prefetch(static_cast<const Element<source>*>(copy) + i);
+      const __m256 old = merged8<source, op>(_mm256_load_ps(dst + i), load8<source>(copy, i));
+      value = divided(_mm256_add_ps(old, value));
+      if constexpr (op == Op::kMergeAddCast) {
+        store8<source>(copy, i, cast8_of<source>(value));
+      }
     }
     if (streaming) {
       _mm256_stream_ps(dst + i, value);
@@ -137,6 +159,10 @@ void run_from(Isa isa, const Row& row, int64_t begin, int64_t end) {
       return run_on<Source::kNone, Op::kMultiply>(isa, row, begin, end);
     case Op::kCast:
       return run_on<source, Op::kCast>(isa, row, begin, end);
+    case Op::kMergeAdd:
+      return run_on<source, Op::kMergeAdd>(isa, row, begin, end);
+    case Op::kMergeAddCast:
+      return run_on<source, Op::kMergeAddCast>(isa, row, begin, end);
   }
 }
 

@@ -14,7 +14,9 @@ enum class Op : int64_t {
   kMergeZeros = 4, // the same, and wherever src is zero
   // Writes src: dst rounded to src's dtype. What underflows becomes -0, which zero_() never leaves.
   kCast = 5,
-  kMultiply = 6, // dst * divisor
+  kMultiply = 6,     // dst * divisor
+  kMergeAdd = 7,     // kMerge from the copy, and then kAdd
+  kMergeAddCast = 8, // the same, and then kCast into the copy
 };
 
 enum class Source { kNone, kFloat, kBFloat16, kHalf };
@@ -22,6 +24,7 @@ enum class Source { kNone, kFloat, kBFloat16, kHalf };
 struct Row {
   float* dst;
   void* src;
+  void* copy;
   Source source;
   Op op;
   float divisor;

@@ -15,7 +15,7 @@ constexpr int64_t kStreamingNumel = 1 << 18;
 
 // The columns of a table, which kernels/accumulate.py reads in this order.
 struct TableRow {
-  int64_t first_block, dst, src, numel, op, divisor;
+  int64_t first_block, dst, src, numel, op, divisor, copy;
 };
 
 Source source_in(const at::Tensor& src) {
@@ -94,9 +94,13 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
+bool fits(const at::Tensor& src, const at::Tensor& dst) {
+  return is_plain_memory(src) && source_in(src) != Source::kNone && src.device() == dst.device() &&
+      same_layout(src, dst);
+}
+
 at::Tensor conform(const at::Tensor& src, const at::Tensor& dst) {
-  if (is_plain_memory(src) && source_in(src) != Source::kNone && src.device() == dst.device() &&
-      same_layout(src, dst)) {
+  if (fits(src, dst)) {
     return src;
   }
   at::Tensor copy = at::empty_like(dst);
@@ -110,6 +114,7 @@ int64_t CpuKernel::run(c10::ArrayRef<Write> writes) {
     const Row row{
         write.dst.mutable_data_ptr<float>(),
         reinterpret_cast<void*>(address_of(write.src)),
+        reinterpret_cast<void*>(address_of(write.copy)),
         source_in(write.src),
         write.op,
         static_cast<float>(write.divisor),
@@ -156,8 +161,14 @@ void TableKernel::launch(const std::vector<const Write*>& rows, at::ScalarType s
   int64_t blocks = 0;
   for (const Write* write : rows) {
     const int64_t numel = write->dst.numel();
-    *row++ = {blocks, address_of(write->dst),          address_of(write->src),
-              numel,  static_cast<int64_t>(write->op), write->divisor};
+    *row++ = {
+        blocks,
+        address_of(write->dst),
+        address_of(write->src),
+        numel,
+        static_cast<int64_t>(write->op),
+        write->divisor,
+        address_of(write->copy)};
     blocks += (numel + block_numel_ - 1) / block_numel_;
   }
   // The upload also gives this thread a CUDA context, without which Triton would bind device 0.

@@ -14,6 +14,8 @@ struct Write {
   at::Tensor src;
   Op op;
   int64_t divisor;
+  // For kMergeAdd and kMergeAddCast, which need `src` too. It has the dtype and layout of `src`.
+  at::Tensor copy = {};
 };
 
 Source source_of(at::ScalarType dtype);
@@ -30,7 +32,10 @@ at::Tensor new_table(int64_t rows, int64_t columns, at::Device device);
 
 bool same_layout(const at::Tensor& a, const at::Tensor& b);
 
-// Returns `src` itself if a kernel can read it for `dst`, and otherwise an fp32 copy that it can.
+// Whether a kernel can read `src` for `dst`.
+bool fits(const at::Tensor& src, const at::Tensor& dst);
+
+// Returns `src` itself if it fits, and otherwise an fp32 copy that it can.
 at::Tensor conform(const at::Tensor& src, const at::Tensor& dst);
 
 class Kernel {

@@ -1,6 +1,7 @@
 #include "kernels/step_kernel.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/bit_cast.h>
 
 #include "kernels/kernel.h"
 
@@ -44,43 +45,59 @@ void for_each_range(const at::Tensor& table, int64_t blocks, Run run) {
       });
 }
 
-} // namespace
-
-std::pair<at::Tensor, int64_t> step_table(
-    const std::vector<std::vector<at::Tensor>>& columns, int64_t block_numel) {
-  const std::vector<at::Tensor>& leaders = columns.at(0);
-  const at::Device device = leaders.at(0).device();
-  const at::Tensor table = new_table(leaders.size(), 2 + columns.size(), device);
-  int64_t* cell = table.mutable_data_ptr<int64_t>();
-  int64_t blocks = 0;
-  for (size_t row = 0; row < leaders.size(); ++row) {
-    const int64_t numel = leaders[row].numel();
-    *cell++ = blocks;
-    *cell++ = numel;
-    blocks += (numel + block_numel - 1) / block_numel;
-    for (const std::vector<at::Tensor>& column : columns) {
-      const at::Tensor& tensor = column.at(row);
-      TORCH_INTERNAL_ASSERT(
-          tensor.device() == device && tensor.scalar_type() == column[0].scalar_type() &&
-          tensor.is_non_overlapping_and_dense() && same_layout(tensor, leaders[row]));
-      *cell++ = reinterpret_cast<int64_t>(tensor.mutable_data_ptr());
-    }
+// The tensors of a row must be dense and laid out alike.
+void add_row(
+    StepTable& table,
+    int64_t block_numel,
+    std::initializer_list<const at::Tensor*> tensors,
+    int64_t last_cell) {
+  const at::Tensor& first = **tensors.begin();
+  TORCH_INTERNAL_ASSERT(first.scalar_type() == at::kFloat && first.is_non_overlapping_and_dense());
+  table.cells.push_back(table.blocks);
+  table.cells.push_back(first.numel());
+  table.blocks += (first.numel() + block_numel - 1) / block_numel;
+  for (const at::Tensor* tensor : tensors) {
+    TORCH_INTERNAL_ASSERT(tensor->device() == first.device() && same_layout(*tensor, first));
+    table.cells.push_back(reinterpret_cast<int64_t>(tensor->mutable_data_ptr()));
   }
-  return {table.to(device, at::kLong, /*non_blocking=*/true), blocks};
+  table.cells.push_back(last_cell);
 }
 
-std::vector<size_t> unfit_adam_rows(
-    const std::vector<std::array<std::optional<at::Tensor>, 5>>& rows) {
+} // namespace
+
+StepTable norm_table(
+    const std::vector<at::Tensor>& grads, const std::vector<double>& weights, int64_t block_numel) {
+  StepTable table;
+  for (size_t i = 0; i < grads.size(); ++i) {
+    add_row(table, block_numel, {&grads[i]}, c10::bit_cast<int64_t>(weights.at(i)));
+  }
+  return table;
+}
+
+StepTable adam_table(const AdamColumns<at::Tensor>& columns, int64_t block_numel) {
+  const auto& [grads, weights, masters, averages, squares] = columns;
+  StepTable table;
+  for (size_t i = 0; i < grads.size(); ++i) {
+    add_row(
+        table, block_numel,
+        {&grads[i], &weights.at(i), &masters.at(i), &averages.at(i), &squares.at(i)},
+        static_cast<int64_t>(source_of(weights[i].scalar_type())));
+  }
+  return table;
+}
+
+std::vector<size_t> unfit_adam_rows(const AdamColumns<std::optional<at::Tensor>>& columns) {
   std::vector<size_t> unfit;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const auto& row = rows[i];
+  for (size_t i = 0; i < columns[0].size(); ++i) {
+    const at::Tensor &grad = columns[0][i].value(), &weight = columns[1].at(i).value();
     bool fit = true;
-    for (size_t column = 1; column < row.size() && fit; ++column) {
-      const Source dtype = row[column] ? source_of(row[column]->scalar_type()) : Source::kNone;
+    for (size_t column = 1; column < columns.size() && fit; ++column) {
+      const std::optional<at::Tensor>& tensor = columns[column].at(i);
+      const Source dtype = tensor ? source_of(tensor->scalar_type()) : Source::kNone;
       fit = (column == 1 ? dtype != Source::kNone : dtype == Source::kFloat) &&
-          row[column]->device() == row[0]->device() && same_layout(*row[column], *row[0]);
+          tensor->device() == grad.device() && same_layout(*tensor, grad);
     }
-    if (!fit || (row[1]->scalar_type() == at::kFloat && !row[1]->is_same(*row[2]))) {
+    if (!fit || (weight.scalar_type() == at::kFloat && !weight.is_same(*columns[2][i]))) {
       unfit.push_back(i);
     }
   }
@@ -88,15 +105,19 @@ std::vector<size_t> unfit_adam_rows(
 }
 
 at::Tensor cpu_norm(
-    bool portable, const at::Tensor& table, int64_t blocks, const at::Tensor& factor) {
-  const at::Tensor partials = at::empty({blocks, 2}, at::kFloat);
-  auto* const results = static_cast<BlockNorm*>(partials.mutable_data_ptr());
+    bool portable, const at::Tensor& table, int64_t blocks, const at::Tensor& scaled_by) {
+  const at::Tensor partials = at::empty({blocks, 2}, at::kDouble);
+  double* const results = partials.mutable_data_ptr<double>();
   const Isa isa = portable ? Isa::kPortable : best_isa();
-  const float by = *factor.const_data_ptr<float>();
+  const float by = 1 / scaled_by.item<float>();
   for_each_range(table, blocks, [&](int64_t, StepRow row, int64_t begin, int64_t end) {
+    const auto weight = c10::bit_cast<double>(row.cells[3]);
     for (int64_t at = begin; at < end; at += kStepBlock) {
-      results[row.first_block() + at / kStepBlock] =
+      const BlockNorm sums =
           block_norm(isa, row.address<float>(0) + at, std::min(kStepBlock, end - at), by);
+      double* const result = results + 2 * (row.first_block() + at / kStepBlock);
+      result[0] = sums.squares * weight;
+      result[1] = sums.zeros * weight;
     }
   });
   return partials;
@@ -106,10 +127,9 @@ void cpu_adamw(
     bool portable,
     const at::Tensor& table,
     int64_t blocks,
-    at::ScalarType dtype,
     const at::Tensor& coefficients,
     const at::Tensor& proceed) {
-  if (*proceed.const_data_ptr<float>() == 0) {
+  if (*proceed.const_data_ptr<double>() == 0) {
     return;
   }
   const Isa isa = portable ? Isa::kPortable : best_isa();
@@ -119,7 +139,7 @@ void cpu_adamw(
     const AdamRow tensors{
         row.address<float>(0), row.address<void>(1), row.address<float>(2), row.address<float>(3),
         row.address<float>(4)};
-    adamw(isa, source_of(dtype), tensors, by_row[index], begin, end);
+    adamw(isa, static_cast<Source>(row.cells[7]), tensors, by_row[index], begin, end);
   });
 }
 

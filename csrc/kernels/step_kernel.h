@@ -7,27 +7,32 @@
 
 namespace gradbuf {
 
-// Returns a table on the tensors' device, and its number of blocks. Each row is
-//
-//   first block | numel | an address for each column
-//
-// The tensors of a row must be dense and laid out alike, and those of a column of one dtype. The
-// table owns nothing, so the caller keeps them until the kernel is enqueued.
-std::pair<at::Tensor, int64_t> step_table(
-    const std::vector<std::vector<at::Tensor>>& columns, int64_t block_numel);
+// Rows of int64, each with: first block | numel | addresses | one more cell. It owns nothing, so
+// the caller keeps the tensors until the kernel is enqueued.
+struct StepTable {
+  std::vector<int64_t> cells;
+  int64_t blocks = 0;
+};
 
-// The rows of (gradient, weight, master, exp_avg, exp_avg_sq) that AdamW's kernel cannot take.
-std::vector<size_t> unfit_adam_rows(
-    const std::vector<std::array<std::optional<at::Tensor>, 5>>& rows);
+// The gradients, weights, masters, exp_avgs and exp_avg_sqs.
+template <typename Tensor>
+using AdamColumns = std::array<std::vector<Tensor>, 5>;
+
+// For kernels/norm.py and kernels/adamw.py.
+StepTable norm_table(
+    const std::vector<at::Tensor>& grads, const std::vector<double>& weights, int64_t block_numel);
+StepTable adam_table(const AdamColumns<at::Tensor>& columns, int64_t block_numel);
+
+// The rows that adam_table() cannot take.
+std::vector<size_t> unfit_adam_rows(const AdamColumns<std::optional<at::Tensor>>& columns);
 
 // As launch() in kernels/norm.py and kernels/adamw.py, for tables with blocks of kStepBlock.
 at::Tensor cpu_norm(
-    bool portable, const at::Tensor& table, int64_t blocks, const at::Tensor& factor);
+    bool portable, const at::Tensor& table, int64_t blocks, const at::Tensor& scaled_by);
 void cpu_adamw(
     bool portable,
     const at::Tensor& table,
     int64_t blocks,
-    at::ScalarType dtype,
     const at::Tensor& coefficients,
     const at::Tensor& proceed);
 

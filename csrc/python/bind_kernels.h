@@ -6,17 +6,29 @@
 
 namespace gradbuf {
 
-using PythonWrite = std::tuple<at::Tensor, std::optional<at::Tensor>, int64_t, int64_t>;
+using PlainRow = std::tuple<at::Tensor, std::optional<at::Tensor>, int64_t, int64_t>;
+using RowWithCopy = std::tuple<at::Tensor, at::Tensor, int64_t, int64_t, at::Tensor>;
+
+inline Write write_of(const PlainRow& row) {
+  const auto& [dst, src, op, divisor] = row;
+  TORCH_INTERNAL_ASSERT(static_cast<Op>(op) < Op::kMergeAdd);
+  return {dst, src ? conform(*src, dst) : at::Tensor(), static_cast<Op>(op), divisor};
+}
+
+inline Write write_of(const RowWithCopy& row) {
+  const auto& [dst, src, op, divisor, copy] = row;
+  TORCH_INTERNAL_ASSERT(fits(src, dst) && fits(copy, dst) && copy.dtype() == src.dtype());
+  return {dst, src, static_cast<Op>(op), divisor, copy};
+}
 
 inline void bind_kernels(py::module_& module) {
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
       .def(
           "run",
-          [](Kernel& kernel, const std::vector<PythonWrite>& rows) {
+          [](Kernel& kernel, const std::vector<std::variant<PlainRow, RowWithCopy>>& rows) {
             std::vector<Write> writes;
-            for (const auto& [dst, src, op, divisor] : rows) {
-              writes.push_back(
-                  {dst, src ? conform(*src, dst) : at::Tensor(), static_cast<Op>(op), divisor});
+            for (const auto& row : rows) {
+              writes.push_back(std::visit([](const auto& r) { return write_of(r); }, row));
             }
             return kernel.run(writes);
           },
@@ -35,13 +47,34 @@ inline void bind_kernels(py::module_& module) {
   });
   module.def("reference_kernel", [](py::object apply) -> std::shared_ptr<Kernel> {
     return std::make_shared<ReferenceKernel>([apply = PythonObject(apply)](const Write& write) {
-      apply.call("__call__", write.dst, write.src, static_cast<int64_t>(write.op), write.divisor);
+      apply.call(
+          "__call__", write.dst, write.src, static_cast<int64_t>(write.op), write.divisor,
+          write.copy);
     });
   });
 }
 
+// Has a function return its StepTable as (bytes, blocks).
+template <typename... Args>
+auto in_bytes(StepTable (*build)(Args...)) {
+  return [=](Args... args) {
+    const auto [cells, blocks] = build(args...);
+    const auto* const first = reinterpret_cast<const char*>(cells.data());
+    return std::pair(py::bytes(first, cells.size() * sizeof(int64_t)), blocks);
+  };
+}
+
 inline void bind_step_kernels(py::module_& module) {
-  module.def("step_table", &step_table, WithoutGil());
+  module.def("norm_table", in_bytes(&norm_table));
+  module.def("adam_table", in_bytes(&adam_table));
+  // By parameter, whether a step updates it. Python's own `.grad` would make an object for each.
+  module.def("have_grads", [](const std::vector<at::Tensor>& params, bool or_trainable) {
+    std::string flags;
+    for (const at::Tensor& param : params) {
+      flags.push_back(param.grad().defined() || (or_trainable && param.requires_grad()));
+    }
+    return py::bytes(flags);
+  });
   module.def("unfit_adam_rows", &unfit_adam_rows);
   module.def("cpu_norm", &cpu_norm, WithoutGil());
   module.def("cpu_adamw", &cpu_adamw, WithoutGil());

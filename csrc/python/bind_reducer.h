@@ -87,6 +87,8 @@ inline void bind_reducer(py::module_& module) {
   bind_option<&Options::sharded>(reducer, "sharded");
   bind_option<&Options::step_checksum>(reducer, "step_checksum");
   bind_option<&Options::step_checksums_differ>(reducer, "step_checksums_differ");
+  bind_option<&Options::others_went_ahead>(reducer, "others_went_ahead");
+  bind_option<&Options::finishes_later>(reducer, "finishes_later");
   bind_option<&Options::joining>(reducer, "joining");
 }
 

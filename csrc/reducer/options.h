@@ -18,6 +18,10 @@ struct Options {
   // Of a stepping optimizer's settings, or 0. The opening message compares those that are not 0.
   std::atomic<int32_t> step_checksum{0};
   std::atomic<bool> step_checksums_differ{false};
+  // As the last opening message showed; see Note [Going ahead].
+  std::atomic<bool> others_went_ahead{false};
+  // Nothing reads the gradients before a finish, so backward's stream need not wait for them.
+  std::atomic<bool> finishes_later{false};
 };
 
 } // namespace gradbuf

@@ -28,13 +28,14 @@ void Pass::expect_gradients(bool cautious) {
   }
 }
 
-Bucket* Pass::accumulate(size_t index, bool had_gradient, int32_t number) {
+Bucket* Pass::accumulate(
+    size_t index, const at::Tensor* offered, bool had_gradient, int32_t number) {
   Param& param = buffer_.params[index];
   Slot& slot = *param.slot;
   Bucket* const bucket = param.bucket;
   const bool late = bucket && bucket->launched();
   queue_.follow_current_stream();
-  at::Tensor grad = slot.unhide_grad();
+  at::Tensor grad = offered ? slot.adopt(*offered) : slot.unhide_grad();
   TORCH_CHECK(
       grad.defined() || !had_gradient || !slot.param().requires_grad(),
       "gradbuf: a hook removed the .grad of '", slot.name,
@@ -57,15 +58,16 @@ Bucket* Pass::accumulate(size_t index, bool had_gradient, int32_t number) {
     param.forecast.was_late();
     slot.hold_late(grad, queue_);
   } else if (grad.defined()) {
-    slot.accumulate(grad, bucket ? divisor() : 1, queue_);
-  }
-  if (slot.direct || !bucket) {
-    // A layer's next write may be on another stream, which does not know of our queue.
-    queue_.flush();
+    slot.accumulate(grad, bucket ? divisor() : 1, kind == Kind::kLocal, queue_);
   }
 
   const Wait before = param.forecast.wait();
   param.forecast.fire(running_task() == opening_task_);
+  if (!bucket || slot.ever_written_directly ||
+      (slot.direct && param.forecast.wait() != Wait::kNo)) {
+    // A layer's next write may be on another stream, which does not know of our queue.
+    queue_.flush();
+  }
   if (bucket) {
     bucket->count(before, -1);
     bucket->count(param.forecast.wait(), +1);
@@ -84,7 +86,9 @@ void Pass::accept_direct_write(size_t index, bool had_gradient, at::Tensor& grad
   }
   slot.accept_direct_write();
   const int64_t writes = slot.writes.take_count();
-  if (buffer_.engine.returned_dummy(index) && grad.defined()) {
+  const bool dummy = buffer_.engine.returned_dummy(index);
+  slot.ever_written_directly |= dummy || writes > 0 || !had_gradient;
+  if (dummy && grad.defined()) {
     TORCH_CHECK(
         producers_.all_wrote_directly(writes),
         "gradbuf: a fused layer returned a placeholder gradient for '", slot.name,
@@ -123,6 +127,10 @@ void Pass::check_direct_writes() {
 
 void Pass::prepare(Bucket& bucket, Bucket::State when) {
   queue_.follow_current_stream();
+  // All of them first, since two writes to one slot need two launches.
+  for (const size_t i : bucket.slots) {
+    buffer_.slot(i).sum.merge_now(queue_);
+  }
   for (const size_t i : bucket.slots) {
     Slot& slot = *buffer_.params[i].slot;
     if (slot.takes_direct_writes() && slot.writes.in_pass()) {

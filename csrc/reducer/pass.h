@@ -23,9 +23,9 @@ class Pass {
 
   // Starts each bucket's count of the gradients that the running graph will bring.
   void expect_gradients(bool cautious);
-  // Takes the gradient that AccumulateGrad has just stored. `number` counts the gradients of this
-  // backward. Returns the slot's bucket, if it has one.
-  Bucket* accumulate(size_t slot, bool had_gradient, int32_t number);
+  // Takes `offered`, or if that is null the gradient that AccumulateGrad has just stored. `number`
+  // counts the gradients of this backward. Returns the slot's bucket, if it has one.
+  Bucket* accumulate(size_t slot, const at::Tensor* offered, bool had_gradient, int32_t number);
   // Finds writes to `main_grad` that no hook has followed.
   void check_direct_writes();
   // Zero-fills and divides whatever in the bucket still needs it, and flushes the queue.

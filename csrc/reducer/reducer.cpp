@@ -101,6 +101,8 @@ void Reducer::zero() {
 }
 
 void Reducer::catch_up_with_grad() {
+  // The last sync may have ended on another stream; see Options::finishes_later.
+  buffer.queue.follow_current_stream();
   if (publishes_grad_) {
     open(Pass::Kind::kReading, /*before_any_layer=*/true);
     close_locally();
@@ -147,7 +149,9 @@ void Reducer::open(Pass::Kind kind, bool before_any_layer) {
     buffer.allocate_provisionally(i);
   }
   const bool reading = kind == Pass::Kind::kReading;
-  const PassStart start{reading ? Averaging() : averaging_, before_any_layer, differentiated};
+  const PassStart start{
+      reading ? Averaging() : averaging_, before_any_layer, differentiated,
+      /*may_merge_later=*/!reading && !joining};
   buffer.for_each_allocated([&](Slot& slot) { slot.open(start, queue); });
   if (!reading) {
     buffer.for_each_allocated([&](Slot& slot) { slot.resume_sum(averaging_, queue); });
@@ -261,7 +265,10 @@ void Reducer::close_locally() {
     return abandon_pass();
   }
   buffer.queue.follow_current_stream();
-  buffer.for_each_allocated([this](Slot& slot) { slot.sum.zero_if_stale(buffer.queue); });
+  buffer.for_each_allocated([this](Slot& slot) {
+    slot.sum.merge_now(buffer.queue);
+    slot.sum.zero_if_stale(buffer.queue);
+  });
   publish(nullptr);
 }
 

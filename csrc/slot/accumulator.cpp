@@ -4,8 +4,6 @@
 
 #include <numeric>
 
-#include "torch_internals/tensors.h"
-
 namespace gradbuf {
 
 bool Accumulator::backs(const at::Tensor& tensor) const {
@@ -33,22 +31,53 @@ void Accumulator::deallocate() {
   values_.reset();
 }
 
+void Accumulator::merge_now(WriteQueue& queue) {
+  if (unmerged_.defined()) {
+    const at::Tensor cast = std::exchange(unmerged_, at::Tensor());
+    queue.retain_for_current_stream(cast);
+    write(conform(cast, values_), Op::kMerge, 1, queue);
+  }
+}
+
+void Accumulator::forget_pass() {
+  late_.reset();
+  unmerged_.reset();
+  cast_.reset();
+}
+
 void Accumulator::write(const at::Tensor& src, Op op, int64_t divisor, WriteQueue& queue) {
+  merge_now(queue);
+  cast_.reset();
   queue.push({values_, src, op, divisor}, ticket_);
 }
 
-void Accumulator::add(const at::Tensor& grad, int64_t divisor, WriteQueue& queue) {
-  Op op = Op::kOverwrite;
-  if (state == State::kSum) {
-    op = Op::kAdd;
-  } else if (state == State::kDivided) {
-    op = Op::kAddDivided;
+void Accumulator::add(
+    const at::Tensor& grad, int64_t divisor, bool stays_local, WriteQueue& queue) {
+  const at::Tensor src = conform(grad, values_);
+  if (unmerged_.defined() && unmerged_.dtype() == src.dtype() && fits(unmerged_, values_)) {
+    // `.grad` is the second reference. A graph that has saved the cast must not see it change.
+    const bool recast =
+        stays_local && has_no_other_user(unmerged_, 2) && unmerged_.storage().use_count() == 1;
+    const at::Tensor cast = std::exchange(unmerged_, at::Tensor());
+    queue.retain_for_current_stream(cast);
+    queue.push({values_, src, recast ? Op::kMergeAddCast : Op::kMergeAdd, divisor, cast}, ticket_);
+    if (recast) {
+      cast_.emplace(cast, version_of(cast));
+    }
+  } else if (state == State::kSum || state == State::kDivided) {
+    write(src, state == State::kSum ? Op::kAdd : Op::kAddDivided, divisor, queue);
+  } else {
+    write(src, Op::kOverwrite, divisor, queue);
+    if (stays_local && src.scalar_type() != at::kFloat) {
+      cast_.emplace(src, version_of(src));
+    }
   }
-  write(conform(grad, values_), op, divisor, queue);
   state = divisor == 1 ? State::kSum : State::kDivided;
 }
 
 void Accumulator::prepare(int64_t divisor, WriteQueue& queue) {
+  merge_now(queue);
+  cast_.reset();
   if (state == State::kStale || state == State::kZero) {
     // Even a slot known as zero: a write through `.data` would otherwise reach every rank.
     write({}, Op::kOverwrite, 1, queue);

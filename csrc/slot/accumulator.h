@@ -4,6 +4,7 @@
 #include <ATen/TensorGeometry.h>
 
 #include "kernels/write_queue.h"
+#include "torch_internals/tensors.h"
 
 namespace gradbuf {
 
@@ -42,7 +43,22 @@ class Accumulator {
   void allocate(const at::Tensor& bucket, int64_t offset, const at::Tensor& param);
   void deallocate();
 
-  void add(const at::Tensor& grad, int64_t divisor, WriteQueue& queue);
+  // Note [One pass for a 16-bit microbatch]
+  // A later microbatch must merge the user's edits of the cast, add its gradient and cast again.
+  // One after another that moves 26 bytes an element, and in one write 14. So the merge is put off
+  // until add(), or any other write. Until then values() lack those edits.
+  void merge_later(at::Tensor cast) {
+    unmerged_ = std::move(cast);
+  }
+  void merge_now(WriteQueue& queue);
+  // Whether `tensor` already holds what kCast would write.
+  bool is_cast_in(const at::Tensor& tensor) const {
+    return cast_ && cast_->first.is(tensor) && cast_->second == version_of(tensor);
+  }
+  void forget_pass();
+
+  // `stays_local`: the sum will be published without a sync.
+  void add(const at::Tensor& grad, int64_t divisor, bool stays_local, WriteQueue& queue);
   // Makes it kDivided.
   void prepare(int64_t divisor, WriteQueue& queue);
   void zero_if_stale(WriteQueue& queue);
@@ -59,7 +75,9 @@ class Accumulator {
   }
 
  private:
-  at::Tensor values_, late_;
+  at::Tensor values_, late_, unmerged_;
+  // With its version.
+  std::optional<std::pair<WeakTensor, int64_t>> cast_;
   // The layout before deallocate(), reused so that the next pass notices a change of the param's.
   std::optional<at::TensorGeometry> geometry_;
   WriteQueue::Ticket ticket_ = 0;

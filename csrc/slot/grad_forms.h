@@ -63,7 +63,9 @@ struct CastForm : GradForm {
       grad = at::empty_like(sum.values(), dtype);
     }
     if (dtype == at::kHalf || dtype == at::kBFloat16) {
-      sum.write(grad, Op::kCast, 1, queue);
+      if (!sum.is_cast_in(grad)) {
+        sum.write(grad, Op::kCast, 1, queue);
+      }
       bump_version(grad);
     } else {
       grad.copy_(sum.values());

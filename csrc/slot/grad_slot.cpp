@@ -110,12 +110,12 @@ void GradSlot::open(const PassStart& start, WriteQueue& queue) {
       use_ = Use::kUsed;
     }
     if (!current) {
-      read_grad(queue);
+      read_grad(/*may_merge_later=*/false, queue);
       sum.zero_if_stale(queue);
     }
     sum.state = use_ == Use::kUsed ? State::kSum : State::kZero;
   } else {
-    read_grad(queue);
+    read_grad(start.may_merge_later && !needs_resuming(start.averaging), queue);
   }
   if (has_grad() && param_.grad().requires_grad()) {
     differentiable_.local_sum = param_.grad();
@@ -123,7 +123,7 @@ void GradSlot::open(const PassStart& start, WriteQueue& queue) {
   writes.accept_in_pass();
 }
 
-void GradSlot::read_grad(WriteQueue& queue) {
+void GradSlot::read_grad(bool may_merge_later, WriteQueue& queue) {
   const at::Tensor& grad = param_.grad();
   if (!grad.defined()) {
     form_ = nullptr;
@@ -140,7 +140,9 @@ void GradSlot::read_grad(WriteQueue& queue) {
   const std::optional<Op> op = grad_replaced()
       ? Op::kOverwrite
       : form_->read({published_->edited(grad), writes.since_idle()});
-  if (op) {
+  if (op == Op::kMerge && may_merge_later && !grad.requires_grad()) {
+    sum.merge_later(grad);
+  } else if (op) {
     queue.retain_for_current_stream(grad);
     sum.write(conform(grad, sum.values()), *op, 1, queue);
   }

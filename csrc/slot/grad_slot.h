@@ -37,7 +37,7 @@ class GradSlot final : public Slot {
   GradForm& choose_form();
   Result result() const override;
   void track_graph(const at::Tensor& grad) override;
-  void read_grad(WriteQueue& queue);
+  void read_grad(bool may_merge_later, WriteQueue& queue);
 
   bool grad_is_sharded() const {
     return has_grad() && param_.grad().is_same(sharded_.tensor);

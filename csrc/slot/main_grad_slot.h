@@ -53,7 +53,7 @@ class MainGradSlot final : public Slot {
   void absorb_grad(WriteQueue& queue) override {
     if (const at::Tensor grad = std::exchange(param_.mutable_grad(), {}); grad.defined()) {
       queue.retain_for_current_stream(grad);
-      accumulate(grad, 1, queue);
+      accumulate(grad, 1, /*stays_local=*/false, queue);
     }
   }
 

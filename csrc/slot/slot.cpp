@@ -37,7 +37,7 @@ void Slot::close() {
 void Slot::forget_pass() {
   use_ = Use::kNone;
   put_back_grad_hidden_by(hidden_by_);
-  sum.take_late();
+  sum.forget_pass();
 }
 
 void Slot::mark_zeroed() {
@@ -103,11 +103,12 @@ void Slot::put_back_grad_hidden_by(int task) {
 
 at::Tensor Slot::unhide_grad() {
   at::Tensor grad = std::exchange(param_.mutable_grad(), std::exchange(hidden_grad_, at::Tensor()));
-  // A first 16-bit gradient stays, to be the memory of the cast.
-  if (!has_grad() && grad_dtype() != at::kFloat) {
-    param_.mutable_grad() = grad;
-  }
-  return grad;
+  return keeps_gradient() ? param_.mutable_grad() = grad : grad;
+}
+
+at::Tensor Slot::adopt(const at::Tensor& grad) {
+  // An alias, since a view would keep its base, which is one more user of the memory.
+  return keeps_gradient() ? param_.mutable_grad() = independent_alias(grad) : grad;
 }
 
 void Slot::accept_direct_write() {
@@ -116,7 +117,8 @@ void Slot::accept_direct_write() {
   writes.accept_in_pass();
 }
 
-void Slot::accumulate(const at::Tensor& grad, int64_t divisor, WriteQueue& queue) {
+void Slot::accumulate(
+    const at::Tensor& grad, int64_t divisor, bool stays_local, WriteQueue& queue) {
   if (grad.requires_grad()) {
     track_graph(grad);
   }
@@ -124,7 +126,7 @@ void Slot::accumulate(const at::Tensor& grad, int64_t divisor, WriteQueue& queue
     // The layer may add again, undivided, until the bucket is launched.
     sum.state = Accumulator::State::kSum;
   }
-  sum.add(grad, direct ? 1 : divisor, queue);
+  sum.add(grad, direct ? 1 : divisor, stays_local && !direct, queue);
   use_ = Use::kUsed;
 }
 

@@ -28,6 +28,8 @@ struct PassStart {
   bool before_any_layer;
   // torch.autograd.grad() has run through the model since the last pass.
   bool differentiated;
+  // Nothing will read a slot before its next write; see Note [One pass for a 16-bit microbatch].
+  bool may_merge_later = false;
 };
 
 class Slot {
@@ -44,6 +46,8 @@ class Slot {
   WriteWatch writes;
   // Whether `.grad` is fp32 whatever the parameter's dtype.
   bool fp32_grad = false;
+  // Whether a layer has been seen to add into `main_grad`. Megatron declares all parameters direct.
+  bool ever_written_directly = false;
 
   const at::Tensor& param() const {
     return param_;
@@ -92,8 +96,10 @@ class Slot {
   void hide_grad();
   // Returns what AccumulateGrad stored.
   at::Tensor unhide_grad();
+  // In place of those two, for a gradient that does not go through AccumulateGrad.
+  at::Tensor adopt(const at::Tensor& grad);
   void accept_direct_write();
-  void accumulate(const at::Tensor& grad, int64_t divisor, WriteQueue& queue);
+  void accumulate(const at::Tensor& grad, int64_t divisor, bool stays_local, WriteQueue& queue);
   void hold_late(const at::Tensor& grad, WriteQueue& queue);
   // `used`: by any rank.
   virtual void publish(bool used, WriteQueue& queue) = 0;
@@ -122,6 +128,11 @@ class Slot {
   bool reduced_ = false;
 
  private:
+  // A first 16-bit gradient stays in `.grad`, to be the memory of the cast.
+  bool keeps_gradient() const {
+    return !has_grad() && grad_dtype() != at::kFloat;
+  }
+
   at::Tensor hidden_grad_; // `.grad`, while AccumulateGrad runs
   int hidden_by_ = kNoTask;
 };

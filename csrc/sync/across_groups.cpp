@@ -222,7 +222,7 @@ void Sequencer::end_backward_across_groups(const All& listeners) {
   groups.close_syncs();
 }
 
-bool Sequencer::finish(const std::vector<Enrolled>& members) {
+bool Sequencer::finish(const std::vector<Enrolled>& members, bool trusts_seal, bool seals) {
   std::vector<Enrolled> all = members;
   AcrossGroups::Sequencers dense;
   for (const Enrolled& member : members) {
@@ -237,6 +237,7 @@ bool Sequencer::finish(const std::vector<Enrolled>& members) {
     sequencer->while_idle(*member, "optimizer.step() or finish_grad_sync()", [] {});
     passes.push_back(member->clock.passes);
   }
+  bool ahead = trusts_seal;
   for (const auto& [sequencer, member] : members) {
     const Entry entry(*sequencer);
     bool wanted = member->take_wish_to_sync();
@@ -246,14 +247,30 @@ bool Sequencer::finish(const std::vector<Enrolled>& members) {
     if (wanted) {
       member->open_for_sync(/*in_backward=*/false);
     }
+    ahead = ahead && sequencer->sealed_ && !wanted;
+  }
+  AcrossGroups groups(dense);
+  if (ahead) {
+    // A finish that keeps the seal sends nothing, and so leaves one message for the step.
+    groups.keep_if([seals](Sequencer& sequencer) {
+      if (!seals) {
+        sequencer.go_ahead();
+      }
+      return false;
+    });
+    groups.close_syncs();
   }
   bool aborted = false, joined = false;
-  for (AcrossGroups groups(dense); !groups.empty() && !aborted;) {
+  while (!groups.empty() && !aborted) {
     groups.start_sync(SyncReason::kFinish);
     for (const Sync::Outcome& outcome : groups.close_syncs()) {
       aborted = aborted || !outcome.aborted_by.empty();
       joined = joined || outcome.peers_joined;
     }
+  }
+  for (const auto& sequencer : dense) {
+    const Entry entry(*sequencer);
+    sequencer->sealed_ = seals && !aborted && !joined;
   }
   for (size_t i = 0; i < all.size() && !aborted; ++i) {
     const auto& [sequencer, member] = all[i];

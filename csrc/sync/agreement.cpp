@@ -3,6 +3,11 @@
 #include <ATen/ATen.h>
 
 namespace gradbuf {
+namespace {
+
+constexpr size_t kReasons = 4, kFlags = 3, kExtremes = 6;
+
+} // namespace
 
 at::Tensor blank_message(int64_t size) {
   // A sync may open in inference mode, and be aborted outside it.
@@ -10,47 +15,45 @@ at::Tensor blank_message(int64_t size) {
   return at::zeros({size}, at::TensorOptions(at::kInt));
 }
 
-Agreement::Agreement(int world, std::vector<Shape> wrappers)
-    : world_(world), wrappers_(std::move(wrappers)) {
-  size_t size = world_;
+void Section::set(Standing standing) const {
+  const auto [steps, zeroings, checksum] = standing;
+  const std::array<int32_t, kExtremes> values{steps,  zeroings,  checksum,
+                                              -steps, -zeroings, -checksum};
+  std::copy(values.begin(), values.end(), extremes);
+}
+
+bool Section::standings_differ() const {
+  const int32_t* const negatives = extremes + kExtremes / 2;
+  return !std::equal(
+      negatives, negatives + kExtremes / 2, extremes,
+      [](int32_t negative, int32_t most) { return -negative == most; });
+}
+
+Agreement::Agreement(SyncReason reason, std::vector<Shape> wrappers)
+    : wrappers_(std::move(wrappers)) {
+  size_t size = kReasons;
   for (const Shape& shape : wrappers_) {
     offsets_.push_back(size);
-    size += 3 + 3 * world_ + shape.buckets + shape.slots;
+    size += kFlags + kExtremes + shape.buckets + shape.slots;
   }
   message_ = blank_message(static_cast<int64_t>(size));
-}
-
-void Agreement::set_reason(int rank, SyncReason reason) {
-  data()[rank] = static_cast<int32_t>(reason);
-}
-
-std::vector<int> Agreement::ranks(SyncReason reason) const {
-  std::vector<int> found;
-  const int32_t* const reasons = data();
-  for (size_t rank = 0; rank < world_; ++rank) {
-    if (static_cast<SyncReason>(reasons[rank]) == reason) {
-      found.push_back(static_cast<int>(rank));
-    }
-  }
-  return found;
-}
-
-std::vector<int> Agreement::active_ranks() const {
-  std::vector<int> active = ranks(SyncReason::kBackward);
-  const std::vector<int> finishing = ranks(SyncReason::kFinish);
-  active.insert(active.end(), finishing.begin(), finishing.end());
-  std::sort(active.begin(), active.end());
-  return active;
+  data()[static_cast<int32_t>(reason) - 1] = 1;
 }
 
 Section Agreement::section(size_t wrapper) const {
   int32_t* const flags = data() + offsets_[wrapper];
-  int32_t* const steps = flags + 3;
-  int32_t* const zeroings = steps + world_;
-  int32_t* const checksum = zeroings + world_;
-  int32_t* const filled = checksum + world_;
+  int32_t* const filled = flags + kFlags + kExtremes;
   Use* const use = reinterpret_cast<Use*>(filled + wrappers_[wrapper].buckets);
-  return {flags[0], flags[1], flags[2], steps, zeroings, checksum, filled, use};
+  return {flags[0], flags[1], flags[2], flags + kFlags, filled, use};
+}
+
+bool Agreement::needs_roll_call() const {
+  for (size_t i = 0; i < wrappers_.size(); ++i) {
+    if (const Section part = section(i); part.wanted && part.life == 0 && part.standings_differ()) {
+      return true;
+    }
+  }
+  return any(SyncReason::kAbort) || any(SyncReason::kJoined);
 }
 
 } // namespace gradbuf

@@ -1,4 +1,5 @@
-// The message by which the ranks close a sync. It is combined by an element-wise maximum.
+// The message by which the ranks close a sync. It is combined by an element-wise maximum, and its
+// size does not depend on the number of ranks.
 #pragma once
 
 #include "slot/slot.h"
@@ -6,18 +7,26 @@
 namespace gradbuf {
 
 // Why a rank takes part in a sync.
-enum class SyncReason : int32_t { kBackward = 1, kFinish, kAbort, kJoined };
+enum class SyncReason : int32_t { kBackward = 1, kFinish, kAbort, kJoined, kGoingAhead };
 
-// One wrapper's part. In the arrays by rank, each rank fills in its own element only.
+// What must be equal for a wrapper on all ranks that train it.
+struct Standing {
+  int32_t steps = 0;    // how often an optimizer has stepped its weights
+  int32_t zeroings = 0; // how often its buffer was zeroed, where that marks a step
+  int32_t checksum = 0; // of the parameters' strides and the module buffers' shapes
+};
+
+// One wrapper's part.
 struct Section {
   int32_t& wanted;   // a rank wants its buckets reduced
   int32_t& life;     // a Reducer::Life
   int32_t& left_out; // a joined rank has not listed it in its Join
-  int32_t* steps;    // by rank: how often an optimizer has stepped its weights
-  int32_t* zeroings; // by rank: how often it has zeroed its buffer, where that marks a step
-  int32_t* checksum; // by rank: of the parameters' strides and the module buffers' shapes
+  int32_t* extremes; // its Standing, and then the negative of that, whose maximum shows the least
   int32_t* filled;   // by bucket: when its last gradient came, in gradients; 0 if none did
   Use* use;          // by slot
+
+  void set(Standing standing) const;
+  bool standings_differ() const;
 };
 
 at::Tensor blank_message(int64_t size);
@@ -28,7 +37,7 @@ class Agreement {
     size_t buckets, slots;
   };
 
-  Agreement(int world, std::vector<Shape> wrappers);
+  Agreement(SyncReason reason, std::vector<Shape> wrappers);
 
   const at::Tensor& message() const {
     return message_;
@@ -37,18 +46,18 @@ class Agreement {
     message_ = message.cpu();
   }
 
-  void set_reason(int rank, SyncReason reason);
-  std::vector<int> ranks(SyncReason reason) const;
-  // The ranks that are in step with their own training loop: neither joined nor aborting.
-  std::vector<int> active_ranks() const;
+  bool any(SyncReason reason) const {
+    return data()[static_cast<int32_t>(reason) - 1];
+  }
   Section section(size_t wrapper) const;
+  // Whether the ranks must also say who is who, in a RollCall.
+  bool needs_roll_call() const;
 
  private:
   int32_t* data() const {
     return message_.mutable_data_ptr<int32_t>();
   }
 
-  size_t world_;
   std::vector<Shape> wrappers_;
   std::vector<size_t> offsets_;
   at::Tensor message_;

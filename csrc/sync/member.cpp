@@ -2,21 +2,17 @@
 
 #include <c10/util/hash.h>
 
-#include <map>
-
-#include "containers.h"
-
 namespace gradbuf {
 namespace {
 
 // "0 on ranks 0, 2; 1 on rank 1", or nothing if the values are equal.
-std::string spread(const int32_t* values, const std::vector<int>& ranks) {
-  if (!any_of(ranks, [&](int rank) { return values[rank] != values[ranks.front()]; })) {
-    return "";
-  }
+std::string spread(const std::map<int, Standing>& by_rank, int32_t Standing::* field) {
   std::map<int32_t, std::vector<int>> ranks_by_value;
-  for (const int rank : ranks) {
-    ranks_by_value[values[rank]].push_back(rank);
+  for (const auto& [rank, standing] : by_rank) {
+    ranks_by_value[standing.*field].push_back(rank);
+  }
+  if (ranks_by_value.size() <= 1) {
+    return "";
   }
   std::vector<std::string> parts;
   for (const auto& [value, holders] : ranks_by_value) {
@@ -28,18 +24,15 @@ std::string spread(const int32_t* values, const std::vector<int>& ranks) {
 
 } // namespace
 
-void Member::describe(const Section& section, int rank, SyncReason reason) const {
+Standing Member::describe(const Section& section, SyncReason reason) const {
   section.wanted = syncing();
   section.life = static_cast<int32_t>(life.load());
   if (!live()) {
-    return;
+    return {};
   }
   section.left_out = reason == SyncReason::kJoined && options.joining == Joining::kNo;
   // Experts may get no gradient in a step. Their dense reducer compares the ranks' steps.
-  if (!experts) {
-    section.steps[rank] = clock.steps;
-    section.zeroings[rank] = clock.zeroings;
-  }
+  Standing standing = experts ? Standing() : Standing{clock.steps, clock.zeroings};
   size_t checksum = options.has_buffers ? buffer.engine.buffer_checksum() : 0;
   for (size_t i = 0; i < buffer.params.size(); ++i) {
     section.use[i] = buffer.slot(i).use();
@@ -47,13 +40,16 @@ void Member::describe(const Section& section, int rank, SyncReason reason) const
       checksum = c10::hash_combine(checksum, c10::get_hash(i, param.strides()));
     }
   }
-  section.checksum[rank] = static_cast<int32_t>((checksum ^ (checksum >> 32)) & 0x7fffffff);
+  standing.checksum = static_cast<int32_t>((checksum ^ (checksum >> 32)) & 0x7fffffff);
+  section.set(standing);
   for (size_t i = 0; i < buffer.buckets.size() && pass; ++i) {
     section.filled[i] = buffer.buckets[i].filled_at;
   }
+  return standing;
 }
 
-std::string Member::disagreement(const Section& section, const std::vector<int>& ranks) const {
+std::string Member::disagreement(
+    const Section& section, const std::map<int, Standing>& by_rank) const {
   if (section.life != 0) {
     return "";
   }
@@ -63,14 +59,14 @@ std::string Member::disagreement(const Section& section, const std::vector<int>&
            "List every wrapper of the process group in one Join." +
         dropped;
   }
-  if (const std::string zeroings = spread(section.zeroings, ranks); !zeroings.empty()) {
+  if (const std::string zeroings = spread(by_rank, &Standing::zeroings); !zeroings.empty()) {
     return c10::str(
         "gradbuf: the ranks are in different steps. Calls of zero_grad_buffer(): ", zeroings,
         ". A rank that is ahead zeroed its gradients without a sync that the others made, and its "
         "weights may differ.",
         dropped);
   }
-  if (const std::string steps = spread(section.steps, ranks); !steps.empty()) {
+  if (const std::string steps = spread(by_rank, &Standing::steps); !steps.empty()) {
     return c10::str(
         "gradbuf: the ranks are in different steps, and their weights differ. Optimizer steps "
         "taken: ",
@@ -79,7 +75,7 @@ std::string Member::disagreement(const Section& section, const std::vector<int>&
         "not. For gradients on one rank alone, use torch.autograd.grad().",
         dropped);
   }
-  if (!spread(section.checksum, ranks).empty()) {
+  if (!spread(by_rank, &Standing::checksum).empty()) {
     return "gradbuf: a module buffer's shape or dtype, or a parameter's memory format, has changed "
            "on some ranks only: " +
         buffer.engine.first_difference() + ". Name a buffer that may differ in ignored_params." +

@@ -1,6 +1,8 @@
 // A reducer as its process group sees it, and the group's list of them.
 #pragma once
 
+#include <map>
+
 #include "reducer/reducer.h"
 #include "sync/agreement.h"
 #include "sync/record.h"
@@ -20,14 +22,15 @@ class Member final : public Reducer, public GradListener {
   SyncRecord record;
 
   void on(GradEvent event, size_t slot) override;
+  bool take(size_t slot, const at::Tensor& grad) override;
   bool take_wish_to_sync() {
     return options.sync_next_backward.exchange(false) || has_unsynced_gradients();
   }
 
   // Writes this rank's part of the agreement.
-  void describe(const Section& section, int rank, SyncReason reason) const;
-  // Reads the result. Returns an error message if these ranks are not in step.
-  std::string disagreement(const Section& section, const std::vector<int>& ranks) const;
+  Standing describe(const Section& section, SyncReason reason) const;
+  // Reads the result. Returns an error message if the ranks are not in step.
+  std::string disagreement(const Section& section, const std::map<int, Standing>& by_rank) const;
   // `of_sync` has what is common to the sync's wrappers.
   void keep_record(const Use* uses, SyncRecord of_sync);
 };

@@ -23,9 +23,11 @@ class Opening {
   Opening(
       SyncReason reason, const std::vector<Wrapper>& wrappers, const std::vector<int32_t>& proposal)
       : wrappers_(wrappers.size()),
-        message_(blank_message(static_cast<int64_t>(1 + kFields * wrappers_ + proposal.size()))) {
+        message_(
+            blank_message(static_cast<int64_t>(kFlags + kFields * wrappers_ + proposal.size()))) {
     int32_t* value = message_.mutable_data_ptr<int32_t>();
     *value++ = reason == SyncReason::kJoined;
+    *value++ = reason == SyncReason::kGoingAhead;
     for (const Wrapper& wrapper : wrappers) {
       for (const int32_t field :
            {wrapper.wanted, wrapper.life, wrapper.checksum, wrapper.inverted}) {
@@ -45,16 +47,29 @@ class Opening {
   bool any_joined() const {
     return values()[0];
   }
+  // See Note [Going ahead].
+  bool any_went_ahead() const {
+    return values()[1];
+  }
+  void check_none_was_left_behind() const {
+    for (size_t i = 0; i < wrappers_; ++i) {
+      TORCH_CHECK(
+          !(any_went_ahead() && wrapper(i).wanted),
+          "gradbuf: after the gradients were unscaled or clipped, some ranks ran a backward, "
+          "assigned a .grad or aborted, while others went on to optimizer.step(). Do that before "
+          "unscaling and clipping, or on all ranks.");
+    }
+  }
   Wrapper wrapper(size_t index) const {
-    const int32_t* const fields = values() + 1 + kFields * index;
+    const int32_t* const fields = values() + kFlags + kFields * index;
     return {fields[0], fields[1], fields[2], fields[3]};
   }
   const int32_t* proposal() const {
-    return values() + 1 + kFields * wrappers_;
+    return values() + kFlags + kFields * wrappers_;
   }
 
  private:
-  static constexpr size_t kFields = 4;
+  static constexpr size_t kFlags = 2, kFields = 4;
   static constexpr int32_t kLargest = 0x7fffffff;
 
   const int32_t* values() const {

@@ -55,16 +55,39 @@ void Sequencer::on(GradEvent event, Member& member, size_t index) {
       param.slot->hide_grad();
     }
   } else if (member.pass) {
-    ++gradients_seen_;
-    Bucket* touched = nullptr;
-    if (param.slot->sum.allocated()) {
-      param.last_backward = member.clock.backwards;
-      touched =
-          member.pass->accumulate(index, event == GradEvent::kAfterAccumulate, gradients_seen_);
-    }
-    if (sync_) {
-      sync_->advance(GraphPoint::kAccumulateGrad, touched);
-    }
+    accumulate(member, index, nullptr, event == GradEvent::kAfterAccumulate);
+  }
+}
+
+bool Member::take(size_t slot, const at::Tensor& grad) {
+  const auto owner = sequencer.lock();
+  return owner && owner->take(*this, slot, grad);
+}
+
+bool Sequencer::take(Member& member, size_t index, const at::Tensor& grad) {
+  const Entry entry(*this);
+  if (!member.live()) {
+    return false;
+  }
+  enter_backward(member);
+  const Accumulator& sum = member.buffer.slot(index).sum;
+  if (!member.pass || !sum.allocated() || !fits(grad, sum.values())) {
+    return false;
+  }
+  accumulate(member, index, &grad, /*had_gradient=*/true);
+  return true;
+}
+
+void Sequencer::accumulate(
+    Member& member, size_t index, const at::Tensor* offered, bool had_gradient) {
+  ++gradients_seen_;
+  Bucket* touched = nullptr;
+  if (Param& param = member.buffer.params[index]; param.slot->sum.allocated()) {
+    param.last_backward = member.clock.backwards;
+    touched = member.pass->accumulate(index, offered, had_gradient, gradients_seen_);
+  }
+  if (sync_) {
+    sync_->advance(GraphPoint::kAccumulateGrad, touched);
   }
 }
 
@@ -346,7 +369,27 @@ void Sequencer::wait(const Handle& handle) {
   const Entry entry(*this);
   TORCH_CHECK(
       phase_ != Phase::kBroken, "gradbuf: the weights were not all gathered, because ", broken_by_);
-  or_break([&] { comm_.wait(handle); });
+  // A rank that was left behind will not come.
+  const auto look_back = [this] {
+    if (unread_ && comm_.succeeded(unread_->second)) {
+      read_unread_opening();
+    }
+    return false;
+  };
+  or_break([&] { comm_.wait(handle, look_back); });
+}
+
+void Sequencer::go_ahead() {
+  begin_sync(SyncReason::kGoingAhead);
+  unread_ = sync_->leave_unread();
+  become_idle();
+}
+
+void Sequencer::read_unread_opening() {
+  if (auto unread = std::exchange(unread_, std::nullopt)) {
+    unread->first.receive(comm_.wait(unread->second));
+    unread->first.check_none_was_left_behind();
+  }
 }
 
 // Without a backward. It takes over the sync that a failed one left open.
@@ -392,7 +435,11 @@ void Sequencer::begin_sync(SyncReason reason) {
       sequencer->reached_custom_function();
     }
   };
-  or_break([&] { sync_.emplace(reason, roster_, comm_, device_, history, at_custom_function); });
+  or_break([&] {
+    read_unread_opening();
+    const bool sealed = std::exchange(sealed_, false);
+    sync_.emplace(reason, roster_, comm_, device_, sealed, history, at_custom_function);
+  });
   phase_ = Phase::kSyncing;
 }
 

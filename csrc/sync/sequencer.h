@@ -23,6 +23,7 @@ class Sequencer final : public TaskListener {
 
   // Autograd calls these during backward.
   void on(GradEvent event, Member& member, size_t slot);
+  bool take(Member& member, size_t slot, const at::Tensor& grad);
   void task_ended(const All& listeners) override;
   void outer_task_resumed() override;
   void task_died(int task) override;
@@ -48,7 +49,8 @@ class Sequencer final : public TaskListener {
   void wait(const Handle& handle);
 
   // Syncs without a backward. Takes dense reducers, and returns whether any rank has joined.
-  static bool finish(const std::vector<Enrolled>& members);
+  // For the flags, see Note [Going ahead]. All ranks must give the same `seals`.
+  static bool finish(const std::vector<Enrolled>& members, bool trusts_seal, bool seals);
   void abort(Member& member);
   // Ends a sync that a failed backward left open. Call before any other collective.
   void abort_failed_sync();
@@ -91,11 +93,14 @@ class Sequencer final : public TaskListener {
   void check_usable(const Member& member) const;
   void require_idle(const Member& member, const char* call);
   void recover();
+  void accumulate(Member& member, size_t slot, const at::Tensor* offered, bool had_gradient);
   void reached_output(Member& member);
   void reached_custom_function();
   void enter_backward(Member& member);
   void enter_paired(const Member& member);
   void begin_sync(SyncReason reason);
+  void go_ahead();
+  void read_unread_opening();
   void take_up_sync(SyncReason reason);
   bool start_ending_backward();
   void start_closing();
@@ -120,6 +125,9 @@ class Sequencer final : public TaskListener {
   BackwardWatch watch_;
   Phase phase_ = Phase::kIdle;
   std::optional<Sync> sync_;
+  // See Note [Going ahead].
+  bool sealed_ = false;
+  std::optional<std::pair<Opening, Handle>> unread_;
   int32_t gradients_seen_ = 0;
   std::string broken_by_;
 };

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "containers.h"
+#include "torch_internals/streams.h"
 
 namespace gradbuf {
 namespace {
@@ -22,6 +23,7 @@ Sync::Sync(
     Roster& roster,
     Communicator& comm,
     at::Device device,
+    bool sealed,
     Timetable::History* history,
     std::function<void()> at_custom_function)
     : reason(reason),
@@ -56,18 +58,20 @@ Sync::Sync(
   opening_.emplace(reason, wrappers, policy_->proposal());
   opening_in_flight_ = comm_.maximum(opening_->message());
   // The other ranks can then add nothing.
-  if (wanted.size() == wrappers.size()) {
+  if (wanted.size() == wrappers.size() && !sealed) {
     schedule(wanted, reason == SyncReason::kBackward);
   }
 }
 
 void Sync::read_opening(bool in_backward) {
   opening_->receive(comm_.wait(*opening_in_flight_));
+  opening_->check_none_was_left_behind();
   std::vector<Member*> unscheduled;
   for (size_t i = 0; i < roster_.members.size(); ++i) {
     const Opening::Wrapper wrapper = opening_->wrapper(i);
     check_not_deleted(wrapper.wanted, wrapper.life);
     roster_.members[i]->options.step_checksums_differ = wrapper.checksums_differ();
+    roster_.members[i]->options.others_went_ahead = opening_->any_went_ahead();
     if (wrapper.wanted && !contains(scheduled, roster_.members[i].get())) {
       unscheduled.push_back(roster_.members[i].get());
     }
@@ -148,10 +152,9 @@ bool Sync::launch_what_is_ready() {
     for (const auto& member : roster_.members) {
       shapes.push_back({member->buffer.buckets.size(), member->buffer.params.size()});
     }
-    agreement_.emplace(comm_.world(), std::move(shapes));
-    agreement_->set_reason(comm_.rank(), reason);
+    agreement_.emplace(reason, std::move(shapes));
     for (size_t i = 0; i < roster_.members.size(); ++i) {
-      roster_.members[i]->describe(agreement_->section(i), comm_.rank(), reason);
+      standings_.push_back(roster_.members[i]->describe(agreement_->section(i), reason));
     }
     closing_ = comm_.maximum(agreement_->message());
   }
@@ -229,10 +232,16 @@ Sync::Outcome Sync::close(const Communicator::Meanwhile& serve_others) {
   }
   serve_all();
   if (!closing_) {
-    drop_retired([this](size_t i) { return opening_->wrapper(i).life != 0; });
+    // Ranks that went ahead do not read it in time, and all must keep one roster.
+    drop_retired(
+        [this](size_t i) { return opening_->wrapper(i).life && !opening_->any_went_ahead(); });
     return {/*peers_in_backward=*/false, opening_->any_joined()};
   }
   agreement_->receive(comm_.wait(*closing_, serve_all));
+  if (agreement_->needs_roll_call()) {
+    roll_call_.emplace(comm_.rank(), comm_.world(), reason, standings_);
+    roll_call_->receive(comm_.wait(comm_.maximum(roll_call_->message()), serve_all));
+  }
   Outcome outcome = finalize();
   end_passes();
   drop_retired([this](size_t i) { return agreement_->section(i).life != 0; });
@@ -240,10 +249,11 @@ Sync::Outcome Sync::close(const Communicator::Meanwhile& serve_others) {
 }
 
 Sync::Outcome Sync::finalize() {
-  const auto joined = static_cast<int>(agreement_->ranks(SyncReason::kJoined).size());
-  Outcome outcome{
-      !agreement_->ranks(SyncReason::kBackward).empty(), joined > 0,
-      agreement_->ranks(SyncReason::kAbort)};
+  const auto ranks = [this](SyncReason why) {
+    return roll_call_ ? roll_call_->ranks({why}) : std::vector<int>();
+  };
+  const auto joined = static_cast<int>(ranks(SyncReason::kJoined).size());
+  Outcome outcome{agreement_->any(SyncReason::kBackward), joined > 0, ranks(SyncReason::kAbort)};
 
   std::vector<std::pair<Member*, Section>> wanted;
   std::vector<Member*> unscheduled;
@@ -257,8 +267,8 @@ Sync::Outcome Sync::finalize() {
       if (!contains(scheduled, member)) {
         unscheduled.push_back(member);
       }
-      if (outcome.fault.empty()) {
-        outcome.fault = member->disagreement(section, agreement_->active_ranks());
+      if (roll_call_ && outcome.fault.empty()) {
+        outcome.fault = member->disagreement(section, roll_call_->standings(i));
       }
     }
   }
@@ -276,6 +286,15 @@ Sync::Outcome Sync::finalize() {
   while (next_ < plan_.size()) {
     launch_next(Bucket::State::kLaunchedAtEnd);
   }
+  receive(wanted, keep, joined);
+  return outcome;
+}
+
+void Sync::receive(const std::vector<std::pair<Member*, Section>>& wanted, bool keep, int joined) {
+  const bool now = !keep || reason != SyncReason::kBackward ||
+      any_of(wanted, [](const auto& entry) { return !entry.first->options.finishes_later; });
+  // By Note [One stream order], the next call into a reducer waits for this stream.
+  const c10::OptionalStreamGuard guard(now ? std::nullopt : comm_.side_stream(device_));
   free_scratch(/*may_wait=*/true);
   for (const auto& [member, section] : wanted) {
     member->receive(comm_, keep ? section.use : nullptr);
@@ -288,13 +307,12 @@ Sync::Outcome Sync::finalize() {
     record.exposed = exposed_;
     for (const auto& [member, section] : wanted) {
       if (member->options.has_buffers && section.life == 0) {
-        member->buffer.engine.broadcast_buffers(agreement_->active_ranks().at(0));
+        member->buffer.engine.broadcast_buffers(roll_call_ ? roll_call_->active_ranks().at(0) : 0);
       }
       member->close_synced(section.use, joined);
       member->keep_record(section.use, record);
     }
   }
-  return outcome;
 }
 
 } // namespace gradbuf

@@ -4,15 +4,23 @@
 //   2. their buckets, in the agreed order, each when the LaunchPolicy allows;
 //   3. the agreement, at the end of backward;
 //   4. what the agreement adds: buckets of other wrappers, of parameters that have become
-//      trainable, late gradients, and module buffers.
+//      trainable, late gradients, and module buffers. After an abort, under join() or before an
+//      error, a RollCall comes first.
 //
 // Note [Nothing waits for a peer's backward]
 // A started collective spins until every rank has joined it, and backward may wait for it: in a
 // comm hook, or in any device-wide wait. So a rank that has no backward launches its buckets as
 // soon as 1 has named them, and goes on doing so, for all its groups, while it waits for 3.
+//
+// Note [Going ahead]
+// A finish may *seal* the group: until the optimizer's step, no rank is to have new gradients. The
+// step then sends its opening message and does not wait for it. So that a rank that breaks the seal
+// cannot have its buckets paired with the step's collectives, it launches none before it has read
+// that message, and it raises if any rank has gone ahead.
 #pragma once
 
 #include "sync/opening.h"
+#include "sync/roll_call.h"
 #include "sync/timetable.h"
 
 namespace gradbuf {
@@ -38,12 +46,18 @@ class Sync {
       Roster& roster,
       Communicator& comm,
       at::Device device,
+      bool sealed,
       Timetable::History* history,
       std::function<void()> at_custom_function);
 
   SyncReason reason;
   // The wrappers that are known to take part.
   std::vector<Member*> scheduled;
+
+  // In place of all that follows, for SyncReason::kGoingAhead.
+  std::pair<Opening, Handle> leave_unread() const {
+    return {*opening_, *opening_in_flight_};
+  }
 
   // During backward. `touched` has just had a gradient, or is null.
   void advance(GraphPoint point, Bucket* touched);
@@ -59,6 +73,7 @@ class Sync {
   void launch_next(Bucket::State when);
   void free_scratch(bool may_wait);
   Outcome finalize();
+  void receive(const std::vector<std::pair<Member*, Section>>& wanted, bool keep, int joined);
   void learn_order();
   void schedule_new_buckets(Member& member, const Section& section);
   void end_passes();
@@ -78,6 +93,9 @@ class Sync {
   std::optional<Handle> opening_in_flight_;
   std::optional<Agreement> agreement_;
   std::optional<Handle> closing_;
+  // This rank's, by wrapper.
+  std::vector<Standing> standings_;
+  std::optional<RollCall> roll_call_;
   std::shared_ptr<Stopwatch> exposed_;
 };
 

@@ -1,10 +1,14 @@
 #include "torch_internals/hooks.h"
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
 #include "containers.h"
+#include "torch_internals/tensors.h"
 
 namespace gradbuf {
 namespace {
 
+using torch::autograd::AccumulateGrad;
 using torch::autograd::variable_list;
 
 void notify(const std::weak_ptr<GradListener>& weak, GradEvent event, size_t slot = 0) {
@@ -27,6 +31,40 @@ struct NewNodeHook final : torch::autograd::FunctionPreHook {
 
   std::weak_ptr<GradListener> listener;
   std::shared_ptr<std::atomic<Node*>> hooked;
+};
+
+// Set for the hook after the node, which runs next on this thread.
+thread_local const Node* bypassed = nullptr;
+
+struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
+  BeforeAccumulate(std::weak_ptr<GradListener> listener, size_t slot, Node* node)
+      : listener(std::move(listener)), slot(slot), node(static_cast<AccumulateGrad*>(node)) {}
+
+  variable_list operator()(const variable_list& grads) override {
+    bypassed = nullptr;
+    if (const auto receiver = listener.lock()) {
+      if (only_hands_over(grads[0]) && receiver->take(slot, grads[0])) {
+        bypassed = node;
+        return variable_list(1);
+      }
+      receiver->on(GradEvent::kBeforeAccumulate, slot);
+    }
+    return grads;
+  }
+
+  // It would copy a gradient that has other users, since they might change it before it is read.
+  bool only_hands_over(const at::Tensor& grad) const {
+    const at::Tensor& param = node->variable;
+    return node->pre_hooks().size() == 1 && node->post_hooks().size() == 1 &&
+        !torch::autograd::impl::post_acc_grad_hooks(param) && param.requires_grad() &&
+        param.is_leaf() && !at::GradMode::is_enabled() && grad.defined() && !grad.requires_grad() &&
+        has_no_other_user(grad, 1);
+  }
+
+  std::weak_ptr<GradListener> listener;
+  size_t slot;
+  // It owns this hook.
+  AccumulateGrad* node;
 };
 
 NodePtr accumulate_grad_even_if_frozen(const at::Tensor& param) {
@@ -54,10 +92,13 @@ void AccumulateGradHooks::attach(
   // An earlier node keeps its hooks: a graph that is still to be run may hold it.
   node_ = accumulate_grad_even_if_frozen(param);
   *hooked_ = node_.get();
-  auto before = pre_hook([=] { notify(listener, GradEvent::kBeforeAccumulate, slot); });
+  auto before = std::make_unique<BeforeAccumulate>(listener, slot, node_.get());
   pre_hook_ = before.get();
   node_->add_pre_hook(std::move(before));
-  post_hook_ = node_->add_post_hook(post_hook([=](const variable_list& grads) {
+  post_hook_ = node_->add_post_hook(post_hook([=, node = node_.get()](const variable_list& grads) {
+    if (std::exchange(bypassed, nullptr) == node) {
+      return;
+    }
     const bool any = !grads.empty() && grads[0].defined();
     notify(listener, any ? GradEvent::kAfterAccumulate : GradEvent::kAfterAccumulateNothing, slot);
   }));

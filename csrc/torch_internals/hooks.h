@@ -22,6 +22,10 @@ class GradListener {
  public:
   virtual ~GradListener() = default;
   virtual void on(GradEvent event, size_t slot) = 0;
+  // Note [Past AccumulateGrad]
+  // Where that node would only hand a gradient over, and no other hook would see it do so, this
+  // comes first. If it returns true, the node gets nothing and neither of its events follows.
+  virtual bool take(size_t slot, const at::Tensor& grad) = 0;
 };
 
 // The pair of hooks around one parameter's AccumulateGrad node.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/variable.h>
 
 namespace gradbuf {
 
@@ -24,6 +25,11 @@ inline int64_t version_of(const at::Tensor& tensor) {
 
 inline void bump_version(const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->bump_version();
+}
+
+// Whether nothing refers to it, in Python either, but the caller's `references`.
+inline bool has_no_other_user(const at::Tensor& tensor, size_t references) {
+  return torch::autograd::impl::is_tensor_stealable(tensor, references);
 }
 
 // Whether its values are what its memory holds.

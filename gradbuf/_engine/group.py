@@ -17,13 +17,20 @@ if TYPE_CHECKING:
     from gradbuf._engine.engine import Engine
 
 
-def finish(engines: Sequence[Engine], call: str) -> bool:
-    """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined."""
+def finish(
+    engines: Sequence[Engine], call: str, trusts_seal: bool = False, seals: bool = False
+) -> bool:
+    """Serves the other ranks' syncs and reduces what is left. Returns whether any rank joined.
+
+    The flags are those of Note [Going ahead] in csrc/sync/sync.h.
+    """
     for engine in engines:
         engine.comm.follow_timeout()
     dense = (engine for engine in engines if not engine.settings.experts)
     with stall.during(call):
-        return _C.Sequencer.finish([(engine.comm.sequencer, engine.reducer) for engine in dense])
+        return _C.Sequencer.finish(
+            [(engine.comm.sequencer, engine.reducer) for engine in dense], trusts_seal, seals
+        )
 
 
 @dataclass

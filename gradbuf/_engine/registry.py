@@ -69,4 +69,7 @@ def binding_of(optimizer: Optimizer) -> OptimizerBinding | None:
 
 
 def params_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    params: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        params += group["params"]
+    return params

@@ -23,7 +23,9 @@ _CLIPS: dict[str, Callable[..., object]] = {
 
 
 def _clip(plugin: Precision, method: str, optimizer: Optimizer, clip_val: float) -> None:
-    if gradients_of(optimizer):
+    if gradients := gradients_of(optimizer):
+        # Lightning clips between the closure and the update.
+        gradients.expect_step()
         _CLIPS[method]([optimizer], _lightning_shared.params_to_clip(plugin, optimizer), clip_val)
     else:
         getattr(Precision, method)(plugin, optimizer, clip_val)

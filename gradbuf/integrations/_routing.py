@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from gradbuf import _torch
 from gradbuf._engine import Engine, owner_of
-from gradbuf.optim._decision import clip_factor
+from gradbuf.kernels.decision_reference import Outcome, clip_factor
 from gradbuf.optim._interface import StepGradients, gradients_of
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
@@ -189,7 +189,7 @@ class FrameworkScaler(torch.amp.GradScaler):
         state = self._hand_scale_to(gradients, "step")
         result = optimizer.step(*args, **kwargs)
         assert gradients.last is not None
-        overflowed = gradients.last.overflowed.float()
+        overflowed = gradients.last.outcome[Outcome.OVERFLOWED].float()
         state.update(stage=OptState.STEPPED, found_inf_per_device={overflowed.device: overflowed})
         return result
 

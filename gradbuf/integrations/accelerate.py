@@ -95,6 +95,9 @@ class Accelerator(accelerate.Accelerator):
             DistributedDataParallelKwargs.
     """
 
+    # A loop of the user's may run another backward after it has clipped. The Trainer's does not.
+    _steps_after_clipping = False
+
     def __init__(
         self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
@@ -222,6 +225,8 @@ class Accelerator(accelerate.Accelerator):
         optimizers = self._bare_optimizers()
         if not _routing.ours(optimizers):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        for gradients in _routing.ours(optimizers) if self._steps_after_clipping else ():
+            gradients.expect_step()
         self.unscale_gradients()
         return _routing.clip_by_norm(optimizers, parameters, max_norm, norm_type)
 

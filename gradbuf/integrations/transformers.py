@@ -69,6 +69,7 @@ class Trainer(transformers.Trainer):
                 f"the accelerator {type(self.accelerator).__name__}",
                 "Derive it from gradbuf.integrations.accelerate.Accelerator.",
             )
+        self.accelerator._steps_after_clipping = True
 
     def _wrap_model(
         self, model: nn.Module, training: bool = True, dataloader: Any = None

@@ -1,7 +1,6 @@
 """AdamW on `main_grad` and fp32 masters, in one kernel."""
 
-import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +9,15 @@ from torch.optim.optimizer import ParamsT
 from gradbuf import _C, _torch
 from gradbuf._errors import as_flag
 from gradbuf.kernels import step_kernels
-from gradbuf.kernels.step_reference import AdamRow, Coefficients
+from gradbuf.kernels.decision_reference import Outcome
+from gradbuf.kernels.step_reference import AdamColumns, AdamRow
 from gradbuf.optim import _fingerprint, _state
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
-from gradbuf.optim._decision import StepDecision, Tokens
-from gradbuf.optim._gradients import Work
+from gradbuf.optim._decision import AdamSettings, Tokens
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam, State
+from gradbuf.optim._work import Work
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -56,7 +56,8 @@ class AdamW(MainGradOptimizer):
 
     # Each state's "step" is a view of `_steps`, so that one operation advances them all.
     _steps: torch.Tensor
-    _step_views: Mapping[int, tuple[int, torch.Tensor]] = {}
+    _step_views: Sequence[torch.Tensor]
+    _steps_of: Work | None = None
 
     def __init__(
         self,
@@ -124,32 +125,27 @@ class AdamW(MainGradOptimizer):
         self._step(tokens)
         return loss
 
-    def _update(self, work: Work, decision: StepDecision) -> None:
-        device = decision.proceed.device
-        states = [self.state[local.param] for _, local in work]
-        rows = []
-        for (_, local), state in zip(work, states, strict=True):
-            weight, get = local.weight, state.get
-            master = get(_state.MASTER, weight)
-            rows.append(AdamRow(local.grad, weight, master, get("exp_avg"), get("exp_avg_sq")))
+    def _update(self, work: Work, decide: Decide) -> None:
+        states = list(map(self.state.__getitem__, work.params))
+        weights = work.weights()
+        masters = [state.get(_state.MASTER, w) for state, w in zip(states, weights, strict=True)]
+        moments: Any = ([state.get(key) for state in states] for key in _MOMENTS)
+        columns = AdamColumns(work.grads(), weights, masters, *moments)
         copied = []
-        for index in _C.unfit_adam_rows(rows):
-            weight = rows[index].weight
-            rows[index] = self._fit_row(work[index][1], states[index])
-            if rows[index].weight is not weight:
-                copied.append((weight, rows[index].weight))
-        by_dtype = collections.defaultdict(list)
-        for index, row in enumerate(rows):
-            by_dtype[row.weight.dtype].append(index)
-        counters = self._step_indices(work, states, device)
-        keys = [(work[i][0], counters[i]) for indices in by_dtype.values() for i in indices]
-        proceed = decision.proceed.float()
-        coefficients = self._advance(keys, proceed, decision.factor)
+        for index in _C.unfit_adam_rows(columns):
+            row = self._fit_row(work.local_params[index], states[index])
+            if row.weight is not weights[index]:
+                copied.append((weights[index], row.weight))
+            for column, tensor in zip(columns, row, strict=True):
+                column[index] = tensor
+        device = columns.grads[0].device
+        self._adopt_step_counts(work, states, device)
 
-        kernels = step_kernels.select(device)
-        parts = coefficients.split([len(indices) for indices in by_dtype.values()])
-        for indices, part in zip(by_dtype.values(), parts, strict=True):
-            kernels.adamw([rows[index] for index in indices], part, proceed)
+        settings = [value for group in self.param_groups for value in _settings_of(group)]
+        decision = decide(AdamSettings(settings, self._steps))
+        assert decision.coefficients is not None
+        proceed = decision.outcome[Outcome.PROCEED]
+        step_kernels.select(device).adamw(columns, decision.coefficients, proceed)
         for weight, dense in copied:
             weight.copy_(dense)
 
@@ -164,52 +160,15 @@ class AdamW(MainGradOptimizer):
         master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 
-    def _step_indices(
-        self, work: Work, states: list[dict[str, Any]], device: torch.device
-    ) -> list[int]:
-        known = all(id(local.param) in self._step_views for _, local in work)
-        if not known or self._steps.device != device:
-            ids = list(map(id, self._binding.params()))
-            self._steps = torch.zeros(len(ids), dtype=torch.float32, device=device)
-            self._step_views = dict(zip(ids, enumerate(self._steps.unbind()), strict=True))
-        indices = []
-        for (_, local), state in zip(work, states, strict=True):
-            index, view = self._step_views[id(local.param)]
-            if (count := state.get("step", 0)) is not view:
+    def _adopt_step_counts(self, work: Work, states: list[State], device: torch.device) -> None:
+        """Makes each state's "step" the element of `_steps` at its parameter's position."""
+        # Parameters may have changed places, so old views must not be in the same vector as new.
+        if self._steps_of is not self._binding.work():
+            self._steps = torch.zeros(
+                len(self._binding.params()), dtype=torch.float32, device=device
+            )
+            self._steps_of, self._step_views = self._binding.work(), self._steps.unbind()
+        for state, position in zip(states, work.positions, strict=True):
+            if (count := state.get("step", 0)) is not (view := self._step_views[position]):
                 on_device = torch.is_tensor(count) and count.device == device
                 state["step"] = view.copy_(count) if on_device else view.fill_(float(count))
-            indices.append(index)
-        return indices
-
-    def _advance(
-        self, keys: list[tuple[int, int]], proceed: torch.Tensor, factor: torch.Tensor
-    ) -> torch.Tensor:
-        """Counts the step, and returns the coefficients for each (group, index of step count)."""
-        device = proceed.device
-        settings = [_settings_of(group) for group in self.param_groups]
-        # Reading a setting that is a tensor on the GPU would make the host wait.
-        remote = {}
-        for row, values in enumerate(settings):
-            for column, value in enumerate(values):
-                if torch.is_tensor(value) and not value.is_cpu:
-                    remote[row, column], value = value, 0.0
-                values[column] = float(value)
-        # In fp32, 1 - 0.999 is off by 1e-5 of itself.
-        table = step_kernels.upload(settings, torch.float64, device)
-        for cell, value in remote.items():
-            table[cell].copy_(value.reshape(()))
-        groups, indices = step_kernels.upload(keys, torch.int64, device).unbind(1)
-        steps = self._steps.index_select(0, indices) + proceed
-        self._steps.scatter_(0, indices, steps)
-        lr, beta1, beta2, eps, weight_decay, sign = table.index_select(0, groups).unbind(1)
-        coefficients = Coefficients(
-            grad_factor=sign * factor,
-            decay=1 - lr * weight_decay,
-            one_minus_beta1=1 - beta1,
-            beta2=beta2,
-            one_minus_beta2=1 - beta2,
-            step_size=lr / (1 - beta1**steps),
-            root_factor=(1 - beta2**steps).rsqrt(),
-            eps=eps,
-        )
-        return torch.stack(coefficients, dim=1).float()

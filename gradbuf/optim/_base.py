@@ -1,9 +1,10 @@
 """What gradbuf's optimizers share: everything in a step but the update itself."""
 
 import abc
+import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +12,20 @@ import torch
 from gradbuf._comm import stall
 from gradbuf._engine import registry
 from gradbuf._errors import check_positive
+from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.optim._binding import Binding, Options
-from gradbuf.optim._decision import StepDecision, Tokens
-from gradbuf.optim._gradients import STEP, StepGradients, Work
+from gradbuf.optim._decision import AdamSettings, StepDecision, Tokens
+from gradbuf.optim._gradients import STEP, StepGradients
 from gradbuf.optim._loss_scale import ScaleState
 from gradbuf.optim._scaler import Scaler
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._state import LocalParam
 from gradbuf.optim._stored import StoredOptimizer
+from gradbuf.optim._work import Work
 
 _numbers = itertools.count()
+
+Decide = Callable[[AdamSettings | None], StepDecision]
 
 
 class MainGradOptimizer(StoredOptimizer, abc.ABC):
@@ -72,7 +77,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     @property
     def step_skipped(self) -> bool:
         """Whether the last step changed nothing. On a GPU, waits for it."""
-        return (last := self._gradients.last) is not None and not last.proceed
+        return (last := self._gradients.last) is not None and not last.read(Outcome.PROCEED)
 
     @property
     def skipped_steps(self) -> int:
@@ -87,33 +92,34 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._gradients.start_afresh()
 
     @abc.abstractmethod
-    def _update(self, work: Work, decision: StepDecision) -> None:
-        """Updates weights and state if `decision.proceed`. Gradients need `decision.factor`."""
+    def _update(self, work: Work, decide: Decide) -> None:
+        """Calls `decide` once, which is collective, and then updates as the decision says."""
 
     def _step(self, tokens: Tokens) -> StepDecision:
         gradients = self._gradients
         sync = gradients.finish_for_step(tokens)
         with self._binding.on_device(), stall.during(STEP):
-            work = [] if sync.aborted else self._prepare()
-            decision = gradients.decide_step(work, tokens, sync)
-            updated = [local for _, local in work]
+            work = Work() if sync.aborted else self._prepare()
+            decide = functools.partial(gradients.decide_step, work, tokens, sync)
             if work:
-                self._update(work, decision)
-                torch.autograd.graph.increment_version([local.param for local in updated])
+                self._update(work, decide)
+                torch.autograd.graph.increment_version(work.params)
+            else:
+                decide(None)
             if not sync.aborted:
-                self._gather(updated)
-            gradients.scale.update(decision.overflowed, decision.proceed)
-            gradients.skips.record(decision)
+                self._gather(work.local_params)
         gradients.skips.report()
-        return decision
+        assert gradients.last is not None
+        return gradients.last
 
     def _prepare(self, everything: bool = False) -> Work:
         """Brings sharded weights and state to where an update expects them."""
         for engine in self._binding.engines:
             if engine.weights is not None:
                 engine.weights.adopt()
-        work, held = self._gradients.work(everything), self._binding.held
-        for number, local in work if held or self._gradients.sharded else ():
+        work = self._binding.work() if everything else self._gradients.work()
+        held = self._binding.held
+        for local, number, _ in work if held or self._gradients.sharded else ():
             if held.get(local.param) is not local.shard:
                 self._hold(local, self.param_groups[number])
         return work

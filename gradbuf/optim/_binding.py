@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from gradbuf._errors import as_flag, warn
 from gradbuf.optim import _fingerprint, _state
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam
+from gradbuf.optim._work import Item, Work
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,10 @@ class Binding:
         # What the state of a parameter covers, unless that is all of it.
         self.held: dict[torch.Tensor, Shard] = {}
         self._params: list[torch.Tensor] = []
+        # The registry's version and the groups' sizes, when find() last saw a change.
         self._found_at: tuple[int, list[int]] | None = None
-        self._bound_at: tuple[int, list[int]] | None = None
+        self._bound = False
+        self._work: Work | None = None
         self._owners: list[Engine | None] = []
         self._agreed: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._ever_bound = False
@@ -126,16 +130,30 @@ class Binding:
 
     def find(self) -> list[Engine]:
         """Not collective. Brings `engines` up to date, and returns them."""
-        self._params = self.params()
-        now = (registry.version, list(map(id, self._params)))
-        if now != self._found_at:
+        params, groups = self.params(), self.optimizer.param_groups
+        now = (registry.version, [len(group["params"]) for group in groups])
+        if now != self._found_at or not all(map(operator.is_, params, self._params)):
+            self._params, self._bound, self._work = params, False, None
             self._owners = [registry.owner_of(param) for param in self._params]
-            groups = (owner.group for owner in dict.fromkeys(self._owners) if owner)
-            self.engines = list(dict.fromkeys(e for group in groups for e in group.engines))
+            wrappers = (owner.group for owner in dict.fromkeys(self._owners) if owner)
+            self.engines = list(dict.fromkeys(e for group in wrappers for e in group.engines))
             self.seen = {e: self.seen.get(e, EngineCounts()) for e in self.engines}
             self._sort_into_groups()
             self._found_at = now
         return self.engines
+
+    def dense_engines(self) -> list[Engine]:
+        return [engine for engine in self.engines if not engine.settings.experts]
+
+    def work(self) -> Work:
+        """All parameters that have a place in a buffer."""
+        self.find()
+        if self._work is None:
+            groups = enumerate(self.optimizer.param_groups)
+            listed = [(number, id(param)) for number, group in groups for param in group["params"]]
+            found = ((self.local_params.get(key), n, at) for at, (n, key) in enumerate(listed))
+            self._work = Work([Item(local, n, at) for local, n, at in found if local is not None])
+        return self._work
 
     def note_counts(self) -> None:
         self.seen = {engine: EngineCounts.of(engine) for engine in self.engines}
@@ -195,7 +213,7 @@ class Binding:
     def bind(self, describe_options: Callable[[], list[str]]) -> bool:
         """Collective over each wrapper that is new to this optimizer. False if nothing changed."""
         self.find()
-        if self._bound_at == self._found_at:
+        if self._bound:
             return False
         used = [engine for engine in dict.fromkeys(self._owners) if engine]
         new = [engine for engine in used if engine not in self._agreed]
@@ -205,7 +223,7 @@ class Binding:
             self._check_fits(engine)
         named = [pair for engine in used for pair in self._named(engine)]
         check_unshared_memory(named, {id(param) for _, param in named})
-        self.local_params = {}
+        self.local_params, self._work = {}, None
         for engine in used:
             if self.options.shard:
                 engine.shard()
@@ -213,7 +231,7 @@ class Binding:
             self._ever_bound = True
             self._add_local_params(engine)
         self.find()
-        self._bound_at = self._found_at
+        self._bound, self._work = True, None
         for engine in new if self.options.shard else ():
             if sharded := [param for _, param in self._named(engine) if param in self.held]:
                 with self.on_device():

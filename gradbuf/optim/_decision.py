@@ -1,105 +1,92 @@
 """Decides, on the device and alike on all ranks, whether a step is made and how gradients scale."""
 
-import collections
-import enum
+import functools
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from gradbuf import _devices
 from gradbuf._engine import Engine
-from gradbuf.kernels import step_kernels
+from gradbuf.kernels.decision_reference import Message, Outcome, Refusal
 from gradbuf.optim import _fingerprint, _scalings
 from gradbuf.optim._loss_scale import ScaleState
-from gradbuf.optim._state import LocalParam
 
 # The squared sum of 2^14 ranks' checksums is then exact in float64.
 _CHECKSUMS = 2**12
 
 Tokens = int | float | torch.Tensor | None
 
-
-class _Field(enum.IntEnum):
-    """The start of the summed message. Each stage's token count follows, then model_part()."""
-
-    SQUARES = 0
-    ZEROS = 1
-    ABORTED = 2
-    REFUSED = 3
-    TOKENS = 4
+_CAUSES = {
+    Refusal.RAISED: "one has raised in optimizer.step(), so look at its output, or else its "
+    "tokens= is a tensor that is negative or not finite.",
+    Refusal.PARTS_DIFFER: "the parts of the model differ in loss_scale, or the ranks of a stage in "
+    "the settings of their optimizers.",
+    Refusal.NEVER_SCALED: _scalings.NEVER_SCALED,
+}
 
 
-class Refusal(enum.IntEnum):
-    RAISED = 1
-    PARTS_DIFFER = 2
-    NEVER_SCALED = 3
+class AdamSettings(NamedTuple):
+    """An AdamSchedule before it is uploaded."""
 
-    def error(self, step: str) -> RuntimeError:
-        cause = {
-            Refusal.RAISED: "one has raised in optimizer.step(), so look at its output, or else "
-            "its tokens= is a tensor that is negative or not finite.",
-            Refusal.PARTS_DIFFER: "the parts of the model differ in loss_scale, or the ranks of "
-            "a stage in the settings of their optimizers.",
-            Refusal.NEVER_SCALED: _scalings.NEVER_SCALED,
-        }
-        return RuntimeError(f"gradbuf: no rank has made {step}: {cause[self]}")
+    groups: Sequence[float | torch.Tensor]
+    steps: torch.Tensor
 
 
-@dataclass(frozen=True)
 class StepDecision:
-    """Each field is a tensor with no dimensions, so that the host need not wait for any."""
+    """It lies on the device, and reaches the host in one copy that nothing need wait for."""
 
-    proceed: torch.Tensor
-    overflowed: torch.Tensor
-    refused: torch.Tensor
-    """A Refusal, or 0."""
-    norm: torch.Tensor
-    """After unscaling and normalising by tokens, before clipping."""
-    zeros: torch.Tensor
-    factor: torch.Tensor
-    """Unscales, normalises and clips a gradient."""
+    def __init__(self, outcome: torch.Tensor, coefficients: torch.Tensor | None) -> None:
+        self.outcome = outcome
+        self.coefficients = coefficients
+
+    @functools.cached_property
+    def norm(self) -> torch.Tensor:
+        """After unscaling and normalising by tokens, before clipping."""
+        return self.outcome[Outcome.NORM].float()
+
+    def start_download(self) -> None:
+        """Call it on the stream that decided, before any of the methods below."""
+        self._copy = self.outcome.to("cpu", non_blocking=True)
+        self._copied = _devices.event_now(self.outcome.device)
+
+    def arrived(self) -> bool:
+        """Whether read() need not wait."""
+        return self._copied is None or self._copied.query()
+
+    @functools.cached_property
+    def _values(self) -> list[float]:
+        if self._copied is not None and not self._copied.query():
+            self._copied.synchronize()
+        return self._copy.tolist()
+
+    def read(self, field: Outcome) -> float:
+        return self._values[field]
+
+    def check_not_refused(self, step: str) -> None:
+        if refused := int(self.read(Outcome.REFUSED)):
+            raise RuntimeError(f"gradbuf: no rank has made {step}: {_CAUSES[Refusal(refused)]}")
 
 
 def check_tokens(tokens: Tokens) -> None:
-    """The value of a tensor on a device is left to measure()."""
+    """The value of a tensor on a device is left to the kernels."""
     if isinstance(tokens, torch.Tensor) and tokens.numel() == 1:
         tokens = tokens.item() if tokens.is_cpu else None
     if not (tokens is None or (isinstance(tokens, numbers.Real) and 0 <= float(tokens) < math.inf)):
         raise ValueError(f"gradbuf: tokens must be one count of zero or more, not {tokens!r}.")
 
 
-def measure(
-    local_params: Sequence[LocalParam],
-    engine: Engine,
-    unscale: torch.Tensor,
-    tokens: Tokens,
-    aborted: bool,
-    refused: bool,
-) -> torch.Tensor:
-    """Returns this rank's message. It reads each gradient once."""
+def blank_message(
+    engine: Engine, tokens: Tokens, aborted: bool, refused: bool
+) -> list[float | torch.Tensor]:
+    """This rank's Message, with all that the host knows."""
     stage, stages = engine.settings.position.pipeline
-    message = unscale.new_zeros(_Field.TOKENS + stages, dtype=torch.float64)
-    by_weight = collections.defaultdict(list)
-    for local in local_params:
-        by_weight[local.norm_weight].append(local.grad)
-    kernels = step_kernels.select(engine.inventory.device)
-    for weight, grads in by_weight.items():
-        message[: _Field.ABORTED] += kernels.norm(grads, unscale) * weight
-    if aborted:
-        message[_Field.ABORTED].fill_(1)
-    if refused:
-        message[_Field.REFUSED].fill_(1)
-    if tokens is not None:
-        count = message[_Field.TOKENS + stage]
-        if not torch.is_tensor(tokens) or tokens.is_cpu:
-            count.fill_(float(tokens))
-        else:
-            count.copy_(tokens.detach().reshape(()))
-            # The host cannot check it without waiting, and the sum could hide a negative count.
-            message[_Field.REFUSED].copy_(~((count >= 0) & count.isfinite()))
+    message: list[float | torch.Tensor] = [0.0] * (Message.TOKENS + stages)
+    message[Message.ABORTED], message[Message.REFUSED] = aborted, refused
+    message[Message.TOKENS + stage] = 0.0 if tokens is None else tokens
     return message
 
 
@@ -125,36 +112,6 @@ def _sum_over(message: torch.Tensor, group: dist.ProcessGroup | None) -> None:
         ) from error
 
 
-def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
-    """The formula of torch's clip_grad_norm_()."""
-    return (max_norm / (norm + 1e-6)).clamp(max=1)
-
-
-def decide(
-    message: torch.Tensor, engine: Engine, unscale: torch.Tensor, max_norm: float | None
-) -> StepDecision:
-    position = engine.settings.position
-    counts, parts = message[_Field.TOKENS :].tensor_split([position.pipeline[1]])
-    refused = (message[_Field.REFUSED] != 0).long()
-    if position.splits_model:
-        never_scaled = (parts[0] > 0) & (parts[1] == 0)
-        count, total, squares = parts[2:].view(-1, 3).unbind(1)
-        differ = (count * squares != total * total).any()
-        refused = refused.masked_fill(never_scaled, Refusal.NEVER_SCALED)
-        refused = refused.masked_fill(differ, Refusal.PARTS_DIFFER)
-    # The gradient is a mean over the data-parallel ranks of sums over their tokens. All ranks of a
-    # tensor group count the same tokens, and so does each stage that counts any.
-    tokens = counts.amax() / position.tensor[1]
-    by_tokens = torch.where(tokens > 0, engine.data_size / tokens, 1)
-    norm = (message[_Field.SQUARES].sqrt() * by_tokens).float()
-    factor = by_tokens * unscale
-    if max_norm is not None:
-        factor = factor * clip_factor(norm, max_norm)
-    finite, whole = norm.isfinite(), message[_Field.ABORTED] + refused == 0
-    zeros = message[_Field.ZEROS]
-    return StepDecision(finite & whole, ~finite & whole, refused, norm, zeros, factor.float())
-
-
 def _moments(fingerprint: list[str]) -> list[int]:
     checksum = _fingerprint.checksum(fingerprint) % _CHECKSUMS
     return [1, checksum, checksum**2]
@@ -162,12 +119,11 @@ def _moments(fingerprint: list[str]) -> list[int]:
 
 def model_part(
     engine: Engine, scale: ScaleState, settings: list[str], needs_scaling: bool, has_scaled: bool
-) -> torch.Tensor:
-    """All parts of a split model need one loss scale, and a stage's ranks the same `settings`.
+) -> list[int]:
+    """The end of a split model's Message.
 
-    The ranks sum (1, c, c * c) for a checksum c. The sums show a variance unless every c is equal.
+    All its parts need one loss scale, and a stage's ranks the same `settings`.
     """
     stage, stages = engine.settings.position.pipeline
     values = [needs_scaling, has_scaled, *_moments([repr(scale.setting)])]
-    values += [0, 0, 0] * stage + _moments(settings) + [0, 0, 0] * (stages - 1 - stage)
-    return step_kernels.upload(values, torch.float64, engine.inventory.device)
+    return values + [0, 0, 0] * stage + _moments(settings) + [0, 0, 0] * (stages - 1 - stage)

@@ -10,17 +10,17 @@ from gradbuf import _torch
 from gradbuf._comm import stall
 from gradbuf._engine import Engine, finish
 from gradbuf._errors import cause_of
+from gradbuf.kernels import step_kernels, uploads
+from gradbuf.kernels.decision_reference import AdamSchedule, Evidence, clip_factor
 from gradbuf.optim import _decision, _scalings
 from gradbuf.optim._binding import Binding, EngineCounts
-from gradbuf.optim._decision import StepDecision, Tokens
+from gradbuf.optim._decision import AdamSettings, StepDecision, Tokens
 from gradbuf.optim._loss_scale import ScaleState
 from gradbuf.optim._skips import Skips
-from gradbuf.optim._state import LocalParam
+from gradbuf.optim._work import Work
 
 STEP = "optimizer.step()"
-
-Work = list[tuple[int, LocalParam]]
-"""What a step updates, each with the number of its parameter group."""
+_NO_ERROR = "no error"
 
 
 class SyncOutcome(NamedTuple):
@@ -37,6 +37,10 @@ class _Requests:
     unscaled: bool = False
     since: list[EngineCounts] | None = None
     """The engines' counts when `max_norm` or `unscaled` was set. A later backward is an error."""
+    step_follows: bool = False
+    """No rank is to run a backward, or to assign a gradient, before the step."""
+    agreed: list[int] | None = None
+    """The checksums of the settings, if all ranks had them in the finish that sealed this step."""
 
 
 class StepGradients:
@@ -62,19 +66,11 @@ class StepGradients:
     def present(self) -> bool:
         return any(param.grad is not None for param in self.binding.params())
 
-    def work(self, everything: bool = False) -> Work:
-        """With `everything`, also the parameters that a step would leave out."""
-        binding, unused_as_zero = self.binding, self.binding.options.unused_as_zero
-        return [
-            (number, local)
-            for number, group in enumerate(binding.optimizer.param_groups)
-            for param in group["params"]
-            if everything or param.grad is not None or (unused_as_zero and param.requires_grad)
-            if (local := binding.local_params.get(id(param))) is not None
-        ]
+    def work(self) -> Work:
+        return self.binding.work().with_gradients(self.binding.options.unused_as_zero)
 
-    def multiply(self, factor: torch.Tensor) -> None:
-        local_params = [local for _, local in self.work()]
+    def multiply(self, factor: torch.Tensor | float) -> None:
+        local_params = self.work().local_params
         # Through `.data`, these writes do not look like a layer's.
         grads = [local.grad.data for local in local_params]
         # After create_graph=True `.grad` is a copy, from which the next sync would start.
@@ -110,7 +106,12 @@ class StepGradients:
     def use_framework_scale(self, scale: torch.Tensor) -> None:
         """The gradients have this scale, until the next step() or zero_grad()."""
         self._requests.framework_scale = scale
+        self.expect_step()
         self.skips.expect_overflows()
+
+    def expect_step(self) -> None:
+        """Call on all ranks once the last backward is over. Only the next finish then waits."""
+        self._requests.step_follows = True
 
     def has_framework_scale(self) -> bool:
         return self._requests.framework_scale is not None
@@ -118,11 +119,15 @@ class StepGradients:
     def unscale(self) -> None:
         """Collective. Finishes the sync, and leaves the true gradients in the buffer."""
         self._check_scale()
+        if self.scale.enabled:
+            self.expect_step()
         aborted = self._finish_sync("unscale_(), or clip, as the others did").aborted
         requests, scaled = self._requests, self.scale.enabled or self.has_framework_scale()
         if scaled and not (aborted or requests.unscaled) and self.present():
             with self.binding.on_device():
-                self.multiply(self._unscale_factor())
+                self.multiply(
+                    self._scaled_by(self.binding.widest.inventory.device).float().reciprocal()
+                )
             requests.unscaled, requests.since = True, self.counts()
 
     def norm(self) -> torch.Tensor:
@@ -131,14 +136,14 @@ class StepGradients:
         self._check_scale()
         sync = self._finish_sync(call)
         with self.binding.on_device(), stall.during(call):
-            return self._decide([] if sync.aborted else self.work(), None, sync).norm
+            return self._decide(Work() if sync.aborted else self.work(), None, sync).norm
 
     def clip(self, max_norm: float) -> torch.Tensor:
         """Collective. Returns the norm before clipping."""
         norm = self.norm()
         if max_norm != math.inf:
             with self.binding.on_device():
-                self.multiply(_decision.clip_factor(norm, max_norm))
+                self.multiply(clip_factor(norm, max_norm))
         return norm
 
     def defer_clip(self, max_norm: float) -> None:
@@ -163,21 +168,15 @@ class StepGradients:
 
     def finish_for_step(self, tokens: Tokens) -> SyncOutcome:
         """Collective. Raises on all ranks if one objects to the step, or their settings differ."""
-        binding, refusal, options = self.binding, self._objection(tokens), self._describe_options()
-        error = "no error" if refusal is None else f"an error: {cause_of(refusal).rstrip('.')}"
-        dense = [engine for engine in binding.find() if not engine.settings.experts]
-        for engine in dense:
-            engine.reducer.step_checksum = binding.step_checksum(engine, error, options)
-            engine.reducer.step_checksums_differ = False
-        try:
-            sync = self._finish_sync(STEP)
-        finally:
-            for engine in dense:
-                engine.reducer.step_checksum = 0
+        binding, refusal = self.binding, self._objection(tokens)
+        error = _NO_ERROR if refusal is None else f"an error: {cause_of(refusal).rstrip('.')}"
+        sync = self._finish_sync(STEP, error)
+        dense = binding.dense_engines()
         for engine in () if sync.aborted else dense:
             if engine.reducer.step_checksums_differ:
+                options = self._describe_options()
                 difference = None
-                if not sync.joined:
+                if not (sync.joined or engine.reducer.others_went_ahead):
                     fingerprint = binding.step_fingerprint(engine, error, options)
                     difference = engine.comm.meet(f"call {STEP}").first_difference(fingerprint)
                 refusal = refusal or RuntimeError(
@@ -192,15 +191,20 @@ class StepGradients:
         if refusal is not None:
             # The ranks with other parts of the model learn of it here.
             with binding.on_device(), stall.during(STEP):
-                self._decide([], None, sync, refused=True)
+                self._decide(Work(), None, sync, refused=True)
             raise refusal
         return sync
 
-    def decide_step(self, work: Work, tokens: Tokens, sync: SyncOutcome) -> StepDecision:
+    def decide_step(
+        self, work: Work, tokens: Tokens, sync: SyncOutcome, adam: AdamSettings | None = None
+    ) -> StepDecision:
         """Collective. From here on, the gradients count as used."""
-        decision = self.last = self._decide(work, tokens, sync)
-        if decision.refused.is_cpu and decision.refused:
-            raise _decision.Refusal(int(decision.refused)).error("this step")
+        decision = self.last = self._decide(work, tokens, sync, adam)
+        decision.start_download()
+        if decision.outcome.is_cpu:
+            decision.check_not_refused("this step")
+        self.scale.update(decision.outcome)
+        self.skips.record(decision)
         self.start_afresh()
         self.binding.note_counts()
         for engine in self.binding.engines:
@@ -208,14 +212,34 @@ class StepGradients:
             engine.steps.note(self.binding.optimizer)
         return decision
 
-    def _finish_sync(self, call: str) -> SyncOutcome:
+    def _finish_comparing(self, call: str, error: str) -> bool:
+        """The ranks also compare their settings, in the step and in a finish that seals it."""
+        binding, requests, dense = self.binding, self._requests, self.binding.dense_engines()
+        seals = call != STEP and requests.step_follows and not any(e.joining for e in dense)
+        options = self._describe_options()
+        compared = dense if seals or call == STEP else []
+        checksums = [binding.step_checksum(engine, error, options) for engine in compared]
+        trusts_seal, requests.agreed = requests.agreed == checksums, None
+        for engine, checksum in zip(compared, checksums, strict=True):
+            engine.reducer.step_checksum = checksum
+        try:
+            joined = finish(binding.engines, call, trusts_seal, seals)
+        finally:
+            for engine in compared:
+                engine.reducer.step_checksum = 0
+        if seals and not any(engine.reducer.step_checksums_differ for engine in dense):
+            requests.agreed = checksums
+        return joined
+
+    def _finish_sync(self, call: str, error: str = _NO_ERROR) -> SyncOutcome:
         binding, joined = self.binding, False
-        binding.find()
+        for engine in binding.find():
+            engine.reducer.step_checksums_differ = False
         binding.check_all_wrapped()
         if not self.follows_abort():
             for engine in binding.engines:
                 engine.reducer.sync_next_backward |= engine.steps.owes_sync(binding.optimizer)
-            joined = finish(binding.engines, call)
+            joined = self._finish_comparing(call, error)
         aborted = self.follows_abort()
         if not self._alone(aborted) and self.bind() and not aborted:
             # A 16-bit `.grad` that stayed would later undo what is now done to `main_grad`.
@@ -260,29 +284,47 @@ class StepGradients:
             return error
         return None
 
-    def _unscale_factor(self) -> torch.Tensor:
-        device, scale = self.binding.widest.inventory.device, self._requests.framework_scale
-        if self._requests.unscaled:
-            return torch.ones((), dtype=torch.float32, device=device)
-        return (self.scale.on(device) if scale is None else scale).to(device).reciprocal()
+    def _scaled_by(self, device: torch.device) -> torch.Tensor:
+        scale = self._requests.framework_scale
+        return self.scale.state_on(device)[0] if scale is None else scale.to(device).reshape(())
 
     def _decide(
-        self, work: Work, tokens: Tokens, sync: SyncOutcome, refused: bool = False
+        self,
+        work: Work,
+        tokens: Tokens,
+        sync: SyncOutcome,
+        adam: AdamSettings | None = None,
+        refused: bool = False,
     ) -> StepDecision:
-        engine, unscale = self.binding.widest, self._unscale_factor()
-        local_params = [local for _, local in work]
-        message = _decision.measure(local_params, engine, unscale, tokens, sync.aborted, refused)
-        if engine.settings.position.splits_model:
-            message = torch.cat([message, self._model_part(engine)])
+        """Reads each gradient once."""
+        engine = self.binding.widest
+        device, position = engine.inventory.device, engine.settings.position
+        blank = _decision.blank_message(engine, tokens, sync.aborted, refused)
+        blank += self._model_part(engine) if position.splits_model else []
+        limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
+        limit = min(limits, default=math.inf)
+        known = [blank, [limit, engine.data_size, position.tensor[1], *self.scale.rules()], [1]]
+        message, rules, one, groups = uploads.upload_together(
+            [*known, adam.groups if adam else []], device
+        )
+        scaled_by = one[0] if self._requests.unscaled else self._scaled_by(device)
+
+        kernels, (stage, stages) = step_kernels.select(device), position.pipeline
+        kernels.total(kernels.norm(work.grads(), work.norm_weights, scaled_by), message, stage)
         if sync.joined:
             # Joined ranks answer syncs only. Unsharded, every rank's message is the same.
             message *= engine.comm.world
         elif not self._alone(sync.aborted):
             _decision.sum_over_model(message, engine)
-        limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
-        return _decision.decide(message, engine, unscale, min(limits, default=None))
+        history = self.scale.state_on(device), self.skips.counts_on(device)
+        evidence = Evidence(message, stages, rules, scaled_by, *history)
+        schedule = None
+        if adam is not None:
+            keys = uploads.kept_table(work.keys, len(work), device)
+            schedule = AdamSchedule(groups, keys, adam.steps)
+        return StepDecision(*kernels.decide(evidence, schedule))
 
-    def _model_part(self, widest: Engine) -> torch.Tensor:
+    def _model_part(self, widest: Engine) -> list[int]:
         binding, scale = self.binding, self.scale
         settings = [f"{self.max_grad_norm} {binding.options.unused_as_zero}"]
         settings += binding.settings_without_names()

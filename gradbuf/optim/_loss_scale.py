@@ -9,7 +9,8 @@ import torch
 
 from gradbuf._errors import check_positive
 from gradbuf._torch import tree_map_only
-from gradbuf.kernels.step_kernels import upload
+from gradbuf.kernels.decision_reference import Outcome
+from gradbuf.kernels.uploads import upload
 
 _LARGEST = torch.finfo(torch.float32).max
 _SAVED_KEYS = ("scale", "clean_steps", "credits")
@@ -45,11 +46,12 @@ class DynamicLossScale:
 
 
 LossScale = float | Literal["dynamic"] | DynamicLossScale | None
+_DEFAULT = DynamicLossScale()
 
 
 class ScaleState:
     def __init__(self, setting: LossScale) -> None:
-        self.setting = DynamicLossScale() if setting == "dynamic" else setting
+        self.setting = _DEFAULT if setting == "dynamic" else setting
         self.enabled = setting is not None
         self.dynamic = isinstance(self.setting, DynamicLossScale)
         start: list[float] = [1, 0, 0]
@@ -66,35 +68,30 @@ class ScaleState:
         # graph may have saved the scale.
         self.values = torch.tensor(start, dtype=torch.float64, device="cpu")
 
-    def on(self, device: torch.device) -> torch.Tensor:
+    def state_on(self, device: torch.device) -> torch.Tensor:
         if self.values.is_cpu and device.type != "cpu":
             self.values = upload(self.values.tolist(), torch.float64, device)
-        return self.values[0].to(device, torch.float32)
+        return self.values.to(device)
 
     def apply(self, outputs: Any) -> Any:
         if not self.enabled:
             return outputs
-        return tree_map_only(torch.Tensor, lambda t: t * self.on(t.device), outputs)
+        return tree_map_only(
+            torch.Tensor, lambda t: t * self.state_on(t.device)[0].float(), outputs
+        )
 
     def always_equals(self, other: "ScaleState") -> bool:
         constant = not (self.dynamic or other.dynamic)
         return other is self or (constant and (self.setting or 1) == (other.setting or 1))
 
-    def update(self, overflowed: torch.Tensor, stepped: torch.Tensor) -> None:
-        """After an aborted step both flags are false, and nothing changes."""
-        policy = self.setting
-        if not isinstance(policy, DynamicLossScale):
-            return
-        scale, clean, credits = self.values.to(overflowed.device)
-        credits = credits - overflowed.double()
-        clean = torch.where(overflowed, 0, clean + stepped)
-        grows = clean >= policy.growth_interval
-        grown = scale * policy.growth_factor
-        reduced = (scale * policy.backoff_factor).clamp(min=policy.minimum)
-        scale = torch.where(overflowed & (credits <= 0), reduced, scale)
-        scale = torch.where(grows & (grown <= _LARGEST), grown, scale)
-        credits = torch.where(grows, policy.hysteresis, credits)
-        self.values = torch.stack([scale, torch.where(grows, 0, clean), credits])
+    def rules(self) -> list[float]:
+        """From Rule.MINIMUM on. A constant scale ignores what they give."""
+        p = self.setting if isinstance(self.setting, DynamicLossScale) else _DEFAULT
+        return [p.minimum, p.growth_factor, p.backoff_factor, p.growth_interval, p.hysteresis]
+
+    def update(self, outcome: torch.Tensor) -> None:
+        if self.dynamic:
+            self.values = outcome[: Outcome.SKIPS]
 
     def saved(self) -> dict[str, float] | None:
         """A constant scale is a setting, not state."""

@@ -16,15 +16,16 @@ from torch import optim
 from gradbuf import _torch
 from gradbuf._errors import as_flag
 from gradbuf._torch import tree_leaves, tree_map
+from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.kernels.reference import Op
 from gradbuf.optim import _fingerprint, _inner, _state
-from gradbuf.optim._base import MainGradOptimizer
+from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
-from gradbuf.optim._decision import StepDecision, Tokens
-from gradbuf.optim._gradients import Work
+from gradbuf.optim._decision import Tokens
 from gradbuf.optim._inner import MasterProxy
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam, State
+from gradbuf.optim._work import Work
 
 # These treat each element by itself, so a shard gets the update that the whole would.
 _ELEMENTWISE = (
@@ -254,25 +255,26 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             with torch.enable_grad():
                 closure()
         decision = self._step(tokens)
-        if not decision.proceed:
-            self._gradients.skips.report(wait=True)
+        if not decision.read(Outcome.PROCEED):
+            self._gradients.skips.report()
             return False, None, None
-        return True, float(decision.norm), round(float(decision.zeros))
+        return True, decision.read(Outcome.NORM), round(decision.read(Outcome.ZEROS))
 
-    def _update(self, work: Work, decision: StepDecision) -> None:
-        if not decision.proceed:
+    def _update(self, work: Work, decide: Decide) -> None:
+        decision = decide(None)
+        if not decision.read(Outcome.PROCEED):
             return
-        if decision.factor != 1:
-            self._gradients.multiply(decision.factor)
+        if (factor := decision.read(Outcome.FACTOR)) != 1:
+            self._gradients.multiply(factor)
         proxies, narrow = [], []
-        for _, local in work:
+        for local in work.local_params:
             master, weight = _state.master_of(local, self.state[local.param]), local.weight
             master = (weight if master is None else master).detach()
             # Through `.data`, the optimizer's writes do not look like a layer's.
             proxies.append(self._proxy(local.param, master, local.grad.data))
             if weight.dtype != master.dtype:
                 narrow.append((master, weight, _state.dense_weight(weight, master)))
-        kernel = work[0][1].engine.grad_kernel.kernel
+        kernel = work.local_params[0].engine.grad_kernel.kernel
         # A weight that is not its master's cast has been loaded or edited since the last step.
         kernel.run([(master, dense, Op.MERGE.value, 1) for master, _, dense in narrow])
         self._stepping = True
@@ -343,7 +345,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             local_params = {}
             if self._gradients.sharded:
                 self._gradients.bind()
-                local_params = {local.param: local for _, local in self._prepare(everything=True)}
+                work = self._prepare(everything=True)
+                local_params = dict(zip(work.params, work.local_params, strict=True))
             params = (p for p in self._binding.params() if p.requires_grad or self.state.get(p))
             proxies = [self._proxy_for_method(param, local_params.get(param)) for param in params]
             writes = _inner.Writes()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.oracle import Stack, Twins, batch, loss_of
 from support.ranks import on_ranks
+from torch.utils._pytree import tree_map_only
 
 from gradbuf.kernels import grad_kernel, reference
 from gradbuf.kernels.reference import Op
@@ -26,14 +27,24 @@ def backend_named(name, device):
     return grad_kernel.triton() if name == "triton" else grad_kernel.native(device)
 
 
+def row_of(dst, src, op, divisor):
+    """Where the operation takes a copy, every third element of that has been edited."""
+    if op not in reference.OPS_WITH_COPY:
+        return dst, src, op, divisor
+    copy = dst.to(src.dtype, copy=True)
+    copy[::3] = src[::3]
+    return dst, src, op, divisor, copy
+
+
 def assert_matches_reference(backend, rows):
-    expected = [(dst.clone(), None if src is None else src.clone()) for dst, src, *_ in rows]
-    launches = backend.kernel.run([(dst, src, int(op), by) for dst, src, op, by in rows])
-    for wanted, (dst, src, op, divisor) in zip(expected, rows, strict=True):
-        reference.accumulate(*wanted, op, divisor)
-        torch.testing.assert_close((dst, src), wanted, rtol=0, atol=0, equal_nan=True)
-        if op == Op.CAST and src is not None:
-            assert torch.equal(src[src == 0].signbit(), wanted[1][src == 0].signbit())
+    expected = tree_map_only(torch.Tensor, torch.clone, rows)
+    launches = backend.kernel.run([(dst, src, int(op), *rest) for dst, src, op, *rest in rows])
+    for wanted, row in zip(expected, rows, strict=True):
+        reference.accumulate(*wanted)
+        torch.testing.assert_close(row, wanted, rtol=0, atol=0, equal_nan=True)
+        at = {Op.CAST: 1, Op.MERGE_ADD_CAST: 4}.get(row[2])
+        if at and (cast := row[at]) is not None:
+            assert torch.equal(cast[cast == 0].signbit(), wanted[at][cast == 0].signbit())
     return launches
 
 
@@ -48,7 +59,8 @@ def test_every_operation_size_and_alignment(rank, kernel, dtype):
         start = 64 + shift // 2
         dst = frame[start : start + numel].copy_(rank.randn(numel, seed=seed))
         src = None if dtype is None else rank.randn(numel + 1, dtype=dtype)[shift % 2 :][:numel]
-        rows.append((dst, src, op, 1 + seed % 5))
+        if src is not None or op not in reference.OPS_WITH_COPY:
+            rows.append(row_of(dst, src, op, 1 + seed % 5))
         frames.append((frame[:start], frame[start + numel :]))
     assert_matches_reference(backend_named(kernel, rank.device), rows)
     assert all((guard == GUARD).all() for pair in frames for guard in pair)
@@ -65,6 +77,7 @@ def test_every_16_bit_value_is_widened_merged_and_cast_exactly(rank, kernel, dty
     for nudge in (0, 1, half_step - 1, half_step, half_step + 1, -half_step, -half_step - 1):
         old = (values.float().view(torch.int32) + nudge).view(torch.float32)
         rows += [(old.clone(), values, op, 1) for op in (Op.MERGE, Op.MERGE_ZEROS)]
+        rows.append((old.clone(), torch.zeros_like(values), Op.MERGE_ADD_CAST, 1, values.clone()))
         rows.append((old, torch.empty_like(values), Op.CAST, 1))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, in the interpreter
@@ -84,7 +97,7 @@ def test_overwriting_leaves_nothing_of_nan(rank, kernel):
 @pytest.mark.parametrize("op", Op)
 def test_large_tensors_on_several_threads(rank, op):
     numel = 2**19 + 3
-    rows = [(rank.randn(numel), rank.randn(numel, seed=1, dtype=torch.bfloat16), op, 3)]
+    rows = [row_of(rank.randn(numel), rank.randn(numel, seed=1, dtype=torch.bfloat16), op, 3)]
     torch.set_num_threads(3)
     try:
         assert_matches_reference(grad_kernel.native(rank.device), rows)

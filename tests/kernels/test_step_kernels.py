@@ -11,8 +11,9 @@ from support.ranks import on_ranks
 from support.stepping import Lockstep, assert_identical, fused
 
 from gradbuf.kernels import step_kernels
+from gradbuf.kernels.decision_reference import AdamSchedule, Evidence, Outcome
 from gradbuf.kernels.grad_kernel import DTYPES
-from gradbuf.kernels.step_reference import AdamRow
+from gradbuf.kernels.step_reference import AdamColumns, AdamRow
 
 KERNELS = [
     "triton",
@@ -46,12 +47,27 @@ def make_rows(rank, dtype, sizes):
     return rows
 
 
-def assert_adamw_matches(rank, kernels, dtype, sizes, proceed=1.0):
-    actual, expected = (make_rows(rank, dtype, sizes) for _ in range(2))
-    coefficients = rank.randn(len(actual), 8).sigmoid()
-    flag = torch.tensor(proceed, device=rank.device)
-    kernels.adamw(actual, coefficients, flag)
-    step_kernels.StepKernels().adamw(expected, coefficients, flag)
+def columns_of(rows):
+    return AdamColumns(*map(list, zip(*rows, strict=True)))
+
+
+def vector(rank, values):
+    return torch.tensor(values, dtype=torch.float64, device=rank.device)
+
+
+def norm_of(kernels, grads, scaled_by, weight=1.0):
+    message = scaled_by.new_zeros(5, dtype=torch.float64)
+    kernels.total(kernels.norm(grads, [weight] * len(grads), scaled_by), message, 0)
+    return message[:2]
+
+
+def assert_adamw_matches(rank, kernels, dtypes, sizes, proceed=1.0):
+    actual, expected = (
+        [row for dtype in dtypes for row in make_rows(rank, dtype, sizes)] for _ in range(2)
+    )
+    coefficients, flag = rank.randn(len(actual), 8).sigmoid(), vector(rank, proceed)
+    kernels.adamw(columns_of(actual), coefficients, flag)
+    step_kernels.StepKernels().adamw(columns_of(expected), coefficients, flag)
     frames = [[tensor._base for row in rows for tensor in row] for rows in (actual, expected)]
     assert_identical(*frames)
     return actual
@@ -59,16 +75,15 @@ def assert_adamw_matches(rank, kernels, dtype, sizes, proceed=1.0):
 
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_adamw_at_every_size_and_alignment(rank, kernel, dtype):
-    assert_adamw_matches(rank, kernels_named(kernel, rank.device), dtype, SIZES)
+def test_adamw_at_every_size_alignment_and_dtype_in_one_launch(rank, kernel):
+    assert_adamw_matches(rank, kernels_named(kernel, rank.device), DTYPES, SIZES)
 
 
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_skipped_step_writes_nothing(rank, kernel):
     rows = assert_adamw_matches(
-        rank, kernels_named(kernel, rank.device), torch.bfloat16, [4100], 0.0
+        rank, kernels_named(kernel, rank.device), [torch.bfloat16], [4100], 0.0
     )
     assert_identical(rows, make_rows(rank, torch.bfloat16, [4100]))
 
@@ -76,12 +91,12 @@ def test_a_skipped_step_writes_nothing(rank, kernel):
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_norm_at_every_size_and_alignment(rank, kernel):
-    kernels, factor = kernels_named(kernel, rank.device), torch.tensor(0.25, device=rank.device)
+    kernels, scale = kernels_named(kernel, rank.device), torch.tensor(4.0, device=rank.device)
     grads = [framed(rank.randn(n, seed=n).relu(), shift) for n in SIZES for shift in (0, 1)]
     for chosen in (grads, *([grad] for grad in grads)):
         actual, expected = (
-            kernels.norm(chosen, factor),
-            step_kernels.StepKernels().norm(chosen, factor),
+            norm_of(kernels, chosen, scale, 0.25),
+            norm_of(step_kernels.StepKernels(), chosen, scale, 0.25),
         )
         # A block's sum passes through at most 200 fp32 additions, whose errors mostly cancel.
         torch.testing.assert_close(actual[0], expected[0], rtol=1e-6, atol=0)
@@ -91,31 +106,89 @@ def test_norm_at_every_size_and_alignment(rank, kernel):
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_norm_finds_what_is_not_finite_and_unscales_first(rank, kernel):
-    kernels, factor = (
+    kernels, scale = (
         kernels_named(kernel, rank.device),
-        torch.tensor(2.0**-100, device=rank.device),
+        torch.tensor(2.0**100, device=rank.device),
     )
     huge = torch.full((8200,), 2.0**100, device=rank.device)
-    assert kernels.norm([huge], factor)[0] == 8200
+    assert norm_of(kernels, [huge], scale)[0] == 8200
     for poison, index in itertools.product([torch.inf, -torch.inf, torch.nan], [0, 8199]):
         grad = huge.clone()
         grad[index] = poison
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, in the interpreter
-            assert not kernels.norm([grad], factor)[0].isfinite()
+            assert not norm_of(kernels, [grad], scale)[0].isfinite()
 
 
 @pytest.mark.cpu_only
 @on_ranks(1)
 def test_results_depend_neither_on_threads_nor_on_the_processor(rank):
     grads, one = [rank.randn(n) for n in (2**18 + 3, 5, 2**16)], torch.ones(())
-    alone = step_kernels.cpu(portable=True).norm(grads, one)
+    alone = norm_of(step_kernels.cpu(portable=True), grads, one)
     torch.set_num_threads(3)
     try:
-        assert torch.equal(step_kernels.cpu().norm(grads, one), alone)
-        assert_adamw_matches(rank, step_kernels.cpu(), torch.bfloat16, [2**18 + 3, 5, 2**16])
+        assert torch.equal(norm_of(step_kernels.cpu(), grads, one), alone)
+        assert_adamw_matches(rank, step_kernels.cpu(), [torch.bfloat16], [2**18 + 3, 5, 2**16])
     finally:
         torch.set_num_threads(1)
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("count", [0, 5, -1, torch.inf, torch.nan])
+def test_the_total_takes_any_number_of_blocks_and_refuses_a_bad_count(rank, count):
+    for blocks in (0, 1, 5000):
+        partials = rank.randn(blocks, 2).mul(100).round().double()
+        actual, expected = (vector(rank, [0, 0, 0, 0, 7, count]) for _ in range(2))
+        step_kernels.triton().total(partials, actual, 1)
+        step_kernels.StepKernels().total(partials, expected, 1)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        assert actual[3] == (count not in (0, 5))
+
+
+EQUAL, UNEQUAL = [2, 6, 18], [2, 6, 20]
+# Each with its message, and the decision's (refused, proceed, overflowed).
+DECISIONS = {
+    "plain": ([9, 3, 0, 0, 0, 0], (0, 1, 0)),
+    "tokens of the second stage": ([900, 3, 0, 0, 0, 12], (0, 1, 0)),
+    "no gradient": ([0, 3, 0, 0, 0, 0], (0, 1, 0)),
+    "infinite": ([torch.inf, 0, 0, 0, 0, 0], (0, 0, 1)),
+    "not a number": ([torch.nan, 0, 0, 0, 0, 0], (0, 0, 1)),
+    "aborted": ([torch.inf, 0, 1, 0, 0, 0], (0, 0, 0)),
+    "raised": ([9, 0, 0, 2, 0, 0], (1, 0, 0)),
+    "equal parts": ([9, 0, 0, 0, 0, 0, 2, 1, *EQUAL, *EQUAL, *EQUAL], (0, 1, 0)),
+    "unequal parts": ([9, 0, 0, 0, 0, 0, 2, 1, *EQUAL, *EQUAL, *UNEQUAL], (2, 0, 0)),
+    "never scaled": ([9, 0, 0, 0, 0, 0, 2, 0, *EQUAL, *EQUAL, *EQUAL], (3, 0, 0)),
+}
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("name", DECISIONS)
+def test_the_decision(rank, name):
+    message, verdict = DECISIONS[name]
+    keys = torch.tensor([[row % 2, 199 - row] for row in range(150)], device=rank.device)
+    groups = vector(rank, [0.1, 0.9, 0.999, 1e-8, 0.01, 1, 0.2, 0, 0, 1, 0, -1])
+    states = ([8, 0, 2], [8, 2, 1], [1.5, 0, 0], [3e38, 2, 1])
+    for state, max_norm in zip(states, (torch.inf, 1, 100, 1), strict=True):
+        rules, scale = vector(rank, [max_norm, 4, 2, 1, 2, 0.5, 3, 2]), vector(rank, state)
+        evidence = Evidence(vector(rank, message), 2, rules, scale[0], scale, vector(rank, [7, 1]))
+        results = []
+        for kernels in (step_kernels.triton(), step_kernels.StepKernels()):
+            steps = torch.arange(200.0, device=rank.device).square()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, in the interpreter
+                results.append(
+                    (*kernels.decide(evidence, AdamSchedule(groups, keys, steps)), steps)
+                )
+        (outcome, coefficients, steps), expected = results
+        assert tuple(outcome[Outcome.REFUSED : Outcome.ZEROS].tolist()) == verdict
+        assert torch.equal(steps, expected[2])
+        known = slice(None if verdict[1] else Outcome.FACTOR)
+        torch.testing.assert_close(
+            outcome[known], expected[0][known], rtol=0, atol=0, equal_nan=True
+        )
+        if verdict[1]:
+            # The powers are computed in another way, in float64, and then rounded to fp32.
+            torch.testing.assert_close(coefficients, expected[1], rtol=2**-23, atol=0)
 
 
 def train_with(rank, **options):
@@ -154,7 +227,8 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(rank):
     grad, weight, average, square = (torch.zeros(numel, device=rank.device) for _ in range(4))
     grad[2**31 :] = 2
     one = grad.new_ones(())
-    assert step_kernels.triton().norm([grad], one).tolist() == [4 * (numel - 2**31), 2**31]
+    assert norm_of(step_kernels.triton(), [grad], one).tolist() == [4 * (numel - 2**31), 2**31]
     coefficients = torch.tensor([[1, 1, 1, 0, 1, 1, 1, 2.0]], device=rank.device)
-    step_kernels.triton().adamw([AdamRow(grad, weight, weight, average, square)], coefficients, one)
+    columns = columns_of([AdamRow(grad, weight, weight, average, square)])
+    step_kernels.triton().adamw(columns, coefficients, one.double())
     assert not weight[: 2**31].any() and (weight[2**31 :] == -0.5).all()

@@ -54,7 +54,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def(
           "accumulate",
           [](LoneSlot& self, const at::Tensor& grad, bool syncing) {
-            self.slot.accumulate(grad, syncing ? self.ranks : 1, self.queue);
+            self.slot.accumulate(grad, syncing ? self.ranks : 1, !syncing, self.queue);
           },
           py::arg("grad"), py::arg("syncing"))
       .def("prepare", [](LoneSlot& self) { self.slot.sum.prepare(self.ranks, self.queue); })

@@ -8,7 +8,7 @@ import torch
 from simulator import build
 
 from gradbuf import _C
-from gradbuf.kernels import grad_kernel, step_kernels
+from gradbuf.kernels import decision_reference, grad_kernel, step_kernels
 from gradbuf.kernels.reference import Op
 
 
@@ -33,37 +33,69 @@ def _tensor_at(address, numel, dtype, write):
 def _accumulate(table, blocks, source):
     (rows,) = _launch("accumulate", table)
     writes = []
-    for _, dst, src, numel, op, divisor in rows.tolist():
+    for _, dst, src, numel, op, divisor, copy in rows.tolist():
         casts = op == Op.CAST.value
         slot = _tensor_at(dst, numel, torch.float32, write=not casts)
-        writes.append((slot, _tensor_at(src, numel, source, casts) if src else None, op, divisor))
+        write = (slot, _tensor_at(src, numel, source, casts) if src else None, op, divisor)
+        recasts = op == Op.MERGE_ADD_CAST.value
+        writes.append((*write, _tensor_at(copy, numel, source, recasts)) if copy else write)
     _C.cpu_kernel(False).run(writes)
 
 
-def _norm(table, blocks, factor):
-    partials = table.new_empty((blocks, 2), dtype=torch.float32)
-    rows, factor = _launch("norm", table, factor)
-    for _, numel, grad in rows.tolist():
+def _on_device(result, like):
+    """As if the running launch had written it."""
+    tensor = like.new_empty(result.shape, dtype=result.dtype)
+    _touch(tensor.data_ptr(), tensor.numel(), tensor.dtype, write=True)
+    build.load().host_alias(tensor).copy_(result)
+    return tensor
+
+
+def _norm(table, blocks, scaled_by):
+    rows, scaled_by = _launch("norm", table, scaled_by)
+    for _, numel, grad, _ in rows.tolist():
         _touch(grad, numel, torch.float32, write=False)
-    _touch(partials.data_ptr(), partials.numel(), torch.float32, write=True)
-    build.load().host_alias(partials).copy_(_C.cpu_norm(False, rows, blocks, factor))
-    return partials
+    return _on_device(_C.cpu_norm(False, rows, blocks, scaled_by), table)
 
 
-def _adamw(table, blocks, dtype, coefficients, proceed):
+def _total(partials, message, stage):
+    on_host = _launch("total", partials, message)
+    _touch(message.data_ptr(), message.numel(), message.dtype, write=True)
+    decision_reference.total(*on_host, stage)
+
+
+def _decide(evidence, schedule):
+    message, stages, *vectors = evidence
+    on_host, *read = _launch("decide", message, *vectors, *schedule or ())
+    if schedule is not None:
+        _touch(schedule.steps.data_ptr(), schedule.steps.numel(), torch.float32, write=True)
+        schedule = type(schedule)(*read[len(vectors) :])
+    evidence = type(evidence)(on_host, stages, *read[: len(vectors)])
+    results = decision_reference.decide(evidence, schedule)
+    return [result if result is None else _on_device(result, message) for result in results]
+
+
+def _adamw(table, blocks, coefficients, proceed):
     rows, coefficients, proceed = _launch("AdamW", table, coefficients, proceed)
-    for _, numel, grad, weight, *state in rows.tolist():
+    for _, numel, grad, weight, *state, source in rows.tolist():
         _touch(grad, numel, torch.float32, write=False)
-        _touch(weight, numel, dtype, write=True)
+        _touch(weight, numel, grad_kernel.DTYPES[source - 1], write=True)
         for address in state:
             _touch(address, numel, torch.float32, write=True)
-    _C.cpu_adamw(False, rows, blocks, dtype, coefficients, proceed)
+    _C.cpu_adamw(False, rows, blocks, coefficients, proceed)
 
 
 def install():
     """They become the default on the device. The "triton" set-up still gets the real ones."""
     name, block = "twins of triton", _C.CPU_STEP_BLOCK
     accumulate = grad_kernel.GradKernel(name, _C.table_kernel(_accumulate, block))
-    step = step_kernels._TableKernels(name, _norm, block, _adamw, block)
+    step = step_kernels._TableKernels(
+        name,
+        _total,
+        _decide,
+        launch_norm=_norm,
+        launch_adamw=_adamw,
+        norm_block=block,
+        adamw_block=block,
+    )
     grad_kernel.native = lambda device: grad_kernel.cpu() if device.type == "cpu" else accumulate
     step_kernels.native = lambda device: step_kernels.cpu() if device.type == "cpu" else step

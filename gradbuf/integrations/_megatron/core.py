@@ -91,6 +91,9 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         if self.use_forward_hook:
             self.enable_forward_pre_hook()
 
+    def _pipeline(self) -> dist.ProcessGroup:
+        return self.pp_group[0] if isinstance(self.pp_group, list) else self.pp_group
+
     def _choose_bucket_size(self, disable_bucketing: bool) -> None:
         """Core's rule, which the layout of sharded checkpoints follows from."""
         ddp_config = self.ddp_config
@@ -98,8 +101,7 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
             ddp_config.bucket_size = None
         elif ddp_config.bucket_size is None:
             ddp_config.bucket_size = 10**6 * max(40, self.dp_group.size())
-        pipeline = self.pp_group[0] if isinstance(self.pp_group, list) else self.pp_group
-        whole = disable_bucketing or pipeline.rank() > 0
+        whole = disable_bucketing or self._pipeline().rank() > 0
         self.bucket_size = None if whole else ddp_config.bucket_size
 
     def _split_by_group(self) -> list[tuple[dist.ProcessGroup, set[str]]]:
@@ -140,6 +142,8 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         for expert_group, names in experts:
             creation.add_experts(engines, functools.partial(take_inventory, names), expert_group)
         for engine in self._engines():
+            # A stage sends its input's gradient next, and Core's schedules all end with a finish.
+            engine.reducer.finishes_later = self._pipeline().size() > 1
             if sharded:
                 engine.shard_gradients()
             for entry in engine.inventory.entries:

@@ -19,6 +19,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     Tracker::get().listen(listener.is_none() ? nullptr : call);
   });
   module.def("report_waits", [](bool enabled) { return Tracker::get().report_waits(enabled); });
+  module.def("counts", [] {
+    return std::pair(Tracker::get().launches.load(), Tracker::get().waits.load());
+  });
   module.def("check_uploads", [] { Tracker::get().check_uploads(); });
   module.def("launch", [](std::string name) { Tracker::get().launch(std::move(name)); });
   module.def("touch", [](uintptr_t begin, uintptr_t end, bool write) {

@@ -87,6 +87,7 @@ void Tracker::launch(std::string name) {
   const Lock lock(*this);
   clock_of(current_stream()).advance(current_stream());
   running_operation = std::move(name);
+  ++launches;
   polls_in_a_row_ = 0;
 }
 
@@ -136,6 +137,7 @@ Clock Tracker::all_streams() {
 
 void Tracker::host_waits(const Clock& event, const std::string& why) {
   const Lock lock(*this);
+  ++waits;
   if (report_waits_) {
     report("wait", "the host waits for the device in ", why);
   }

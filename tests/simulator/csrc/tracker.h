@@ -4,6 +4,7 @@
 
 #include <c10/core/Storage.h>
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -45,6 +46,8 @@ class Tracker {
   // Work on the current stream: a launch, and then what it touches.
   void launch(std::string name);
   void touch(Span span, Touch how);
+  // Kernels, copies and collectives; and the times that the host has waited. Both only ever rise.
+  std::atomic<int64_t> launches{0}, waits{0};
 
   Clock record(int stream);
   void make_wait(int stream, const Clock& event);
