@@ -88,6 +88,8 @@ class Reducer:
     in_pass: Final[bool]
     backwards: Final[int]
     passes: Final[int]
+    launches: Final[int]
+    barriers: Final[int]
     def __init__(
         self,
         parameters: Sequence[tuple[str, torch.Tensor, bool]],

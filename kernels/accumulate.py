@@ -9,13 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.common import DTYPES, find_row, narrow, pointer, widen
+from gradbuf.kernels.common import DTYPES, WARPS, find_row, narrow, pointer, widen
 from gradbuf.kernels.reference import Op
 
 # 8 elements a thread, in two loads from each tensor. Not yet tuned on a GPU.
 BLOCK = 2048
 # Without fusion, the kernel rounds exactly as the reference does.
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
 
 _COLUMNS = tl.constexpr(7)
 _OVERWRITE = tl.constexpr(Op.OVERWRITE.value)

@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.common import find_row, narrow, pointer, widen
+from gradbuf.kernels.common import WARPS, find_row, narrow, pointer, widen
 
-# 8 elements a thread, in two loads from each tensor. Not yet tuned on a GPU.
+# 4 elements a thread, in one load from each tensor. Not yet tuned on a GPU.
 BLOCK = 1024
 # Without fusion, the kernel rounds exactly as the reference does.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False}
 
 _COLUMNS = tl.constexpr(8)
 _FLOAT = tl.constexpr(1)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+# For 256 threads. A warp has 32 on NVIDIA's GPUs, and 64 on AMD's data-centre ones.
+WARPS = 4 if torch.version.hip else 8
 
 
 @triton.jit

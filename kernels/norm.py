@@ -9,12 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
-from gradbuf.kernels.common import find_row, pointer
+from gradbuf.kernels.common import WARPS, find_row, pointer
 from gradbuf.kernels.decision_reference import Message
 
 # Not yet tuned on a GPU.
 BLOCK = 8192
-OPTIONS = {"num_warps": 8}
+OPTIONS = {"num_warps": WARPS}
 # The sums of this many blocks are added at a time.
 TOTAL_BLOCK = 2048
 
@@ -25,19 +25,12 @@ _TOKENS = tl.constexpr(Message.TOKENS.value)
 
 @triton.jit
 def _measure(
-    grad: tl.tensor,
-    count: tl.tensor,
-    factor: tl.tensor,
-    weight: tl.tensor,
-    result: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
+    grad: tl.tensor, count: tl.tensor, factor: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     offsets = tl.arange(0, BLOCK)
     values = tl.load(grad + offsets, mask=offsets < count, other=0.0)
     scaled = values * factor
-    zeros = tl.sum(tl.where((values == 0.0) & (offsets < count), 1.0, 0.0))
-    tl.store(result, tl.sum(scaled * scaled).to(tl.float64) * weight)
-    tl.store(result + 1, zeros.to(tl.float64) * weight)
+    return tl.sum(scaled * scaled), tl.sum(tl.where((values == 0.0) & (offsets < count), 1.0, 0.0))
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scaled_by"])
@@ -51,13 +44,20 @@ def norm_kernel(
     address = tl.load(row + 2)
     weight = tl.load(row + 3).to(tl.float64, bitcast=True)
     by = tl.div_rn(1.0, tl.load(scaled_by).to(tl.float32))
-    # One result per block. Atomic additions would make the sum depend on the blocks' order.
-    result = partials + 2 * block
     if (remaining >= BLOCK) & (address % 16 == 0):
-        _measure(pointer(address, tl.float32, True) + start, BLOCK, by, weight, result, BLOCK)
+        squares, zeros = _measure(pointer(address, tl.float32, True) + start, BLOCK, by, BLOCK)
     else:
-        count = tl.minimum(remaining, BLOCK).to(tl.int32)
-        _measure(pointer(address, tl.float32, False) + start, count, by, weight, result, BLOCK)
+        # In parts, since a whole block of masked accesses would set the kernel's register count.
+        grad, count = pointer(address, tl.float32, False) + start, tl.minimum(remaining, BLOCK)
+        squares, zeros, done = 0.0, 0.0, count * 0
+        while done < count:
+            more_squares, more_zeros = _measure(grad + done, count - done, by, BLOCK // 4)
+            squares += more_squares
+            zeros += more_zeros
+            done += BLOCK // 4
+    # One result per block. Atomic additions would make the sum depend on the blocks' order.
+    tl.store(partials + 2 * block, squares.to(tl.float64) * weight)
+    tl.store(partials + 2 * block + 1, zeros.to(tl.float64) * weight)
 
 
 @triton.jit(do_not_specialize=["blocks", "stage"], do_not_specialize_on_alignment=["message"])

@@ -78,6 +78,8 @@ inline void bind_reducer(py::module_& module) {
       .def("count_step", [](Member& self) { self.clock.count_step(); })
       .def_property_readonly("backwards", [](Member& self) { return self.clock.backwards.load(); })
       .def_property_readonly("passes", [](Member& self) { return self.clock.passes.load(); })
+      .def_property_readonly("barriers", [](Member& self) { return self.clock.barriers.load(); })
+      .def_property_readonly("launches", &Member::launches)
       .def_property_readonly("syncs", [](Member& self) { return self.record.syncs; })
       .def_property_readonly("in_pass", [](Member& self) { return self.pass.has_value(); });
   bind_option<&Options::require_sync>(reducer, "require_sync");

@@ -63,8 +63,8 @@ Bucket* Pass::accumulate(
 
   const Wait before = param.forecast.wait();
   param.forecast.fire(running_task() == opening_task_);
-  if (!bucket || slot.ever_written_directly ||
-      (slot.direct && param.forecast.wait() != Wait::kNo)) {
+  if (!bucket || (slot.direct && param.forecast.wait() != Wait::kNo) ||
+      (slot.ever_written_directly && grad.defined())) {
     // A layer's next write may be on another stream, which does not know of our queue.
     queue_.flush();
   }

@@ -8,6 +8,8 @@ namespace gradbuf {
 // Python reads it, and calls count_step(), without the lock.
 struct StepClock {
   std::atomic<int64_t> passes{0}, backwards{0}, passes_at_step{0};
+  // The syncs of its group in which the host has waited for the other ranks, empty ones too.
+  std::atomic<int64_t> barriers{0};
   std::atomic<int32_t> steps{0};
   // Under Note [main_grad rules] no optimizer is seen, and zeroing is what marks a step.
   int32_t zeroings = 0;

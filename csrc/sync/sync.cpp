@@ -219,6 +219,9 @@ void Sync::drop_retired(const std::function<bool(size_t)>& retired) {
 
 Sync::Outcome Sync::close(const Communicator::Meanwhile& serve_others) {
   RECORD_USER_SCOPE("gradbuf::finish sync");
+  for (const auto& member : roster_.members) {
+    ++member->clock.barriers;
+  }
   const auto serve_all = [&] {
     const bool more = launch_what_is_ready();
     return serve_others() || more;

@@ -22,10 +22,13 @@ _CLIPS: dict[str, Callable[..., object]] = {
 }
 
 
-def _clip(plugin: Precision, method: str, optimizer: Optimizer, clip_val: float) -> None:
+def _clip(
+    plugin: Precision, method: str, automatic: bool, optimizer: Optimizer, clip_val: float
+) -> None:
     if gradients := gradients_of(optimizer):
-        # Lightning clips between the closure and the update.
-        gradients.expect_step()
+        if automatic:
+            # Lightning then clips between the closure and the update.
+            gradients.expect_step()
         _CLIPS[method]([optimizer], _lightning_shared.params_to_clip(plugin, optimizer), clip_val)
     else:
         getattr(Precision, method)(plugin, optimizer, clip_val)
@@ -65,9 +68,10 @@ class GradbufStrategy(_lightning_shared.Registered, DDPStrategy):
         if (scaler := getattr(plugin, "scaler", None)) is not None:
             _lightning_shared.route_scaler(plugin)
             self._undo_routing.append(functools.partial(setattr, plugin, "scaler", scaler))
+        automatic = trainer.lightning_module.automatic_optimization
         for method in _CLIPS:
             if getattr(getattr(plugin, method), "__func__", None) is getattr(Precision, method):
-                setattr(plugin, method, functools.partial(_clip, plugin, method))
+                setattr(plugin, method, functools.partial(_clip, plugin, method, automatic))
                 self._undo_routing.append(functools.partial(delattr, plugin, method))
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

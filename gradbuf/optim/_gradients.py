@@ -303,9 +303,9 @@ class StepGradients:
         blank += self._model_part(engine) if position.splits_model else []
         limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
         limit = min(limits, default=math.inf)
-        known = [blank, [limit, engine.data_size, position.tensor[1], *self.scale.rules()], [1]]
+        settings = [limit, engine.data_size, position.tensor[1], *self.scale.rules()]
         message, rules, one, groups = uploads.upload_together(
-            [*known, adam.groups if adam else []], device
+            [blank, settings, [1], adam.groups if adam else []], device
         )
         scaled_by = one[0] if self._requests.unscaled else self._scaled_by(device)
 

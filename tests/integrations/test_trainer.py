@@ -54,6 +54,9 @@ def test_training_with_an_unused_head_matches_torch_ddp(rank, hf, settings, kind
         assert_same_logs(ours, theirs)
         report = ours.model_wrapped.report()
         assert (report.syncs, set(report.unused)) == (20, {"spare.weight", "spare.bias"})
+        # The hosts meet at the end of backward, and once more for gradbuf's optimizer.
+        barriers = ours.model_wrapped._engine_group.dense.reducer.barriers
+        assert barriers == (20 if kind == "stock" else 40)
 
 
 @hosted

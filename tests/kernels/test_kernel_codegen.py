@@ -3,43 +3,58 @@
 import re
 import subprocess
 from dataclasses import dataclass
-from types import ModuleType
 
 import pytest
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from gradbuf.kernels import accumulate, adamw, norm
+from gradbuf.kernels import accumulate, adamw, decide, norm
 from gradbuf.kernels.common import DTYPES
+
+INTEGERS = dict.fromkeys(("rows", "blocks", "stage", "stages", "length"), "i32")
+POINTERS = {"table": "*i64", "keys": "*i64", "coefficients": "*fp32", "steps": "*fp32"}
 
 
 @dataclass(frozen=True)
 class Case:
-    module: ModuleType
-    arguments: tuple
+    kernel: triton.JITFunction
+    options: dict
     constants: dict
-    # The size of an element of each tensor that the kernel can load, and can store.
-    loads: tuple
-    stores: tuple
+    # The size of an element of each tensor that the kernel can load in bulk, and can store.
+    loads: tuple = ()
+    stores: tuple = ()
 
     def compile(self, target):
-        kernel = getattr(self.module, f"{self.module.__name__.split('.')[-1]}_kernel")
-        constants = self.constants | {"BLOCK": self.module.BLOCK}
-        signature = {"table": "*i64", "rows": "i32"} | dict.fromkeys(self.arguments, "*fp32")
-        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        return triton.compile(source, target=target, options=self.module.OPTIONS)
+        """With the hints that a launch would add, which change the use of registers."""
+        known = INTEGERS | POINTERS | dict.fromkeys(self.constants, "constexpr")
+        signature = {name: known.get(name, "*fp64") for name in self.kernel.arg_names}
+        aligned = {
+            (param.num,): [["tt.divisibility", 16]]
+            for param in self.kernel.params
+            if signature[param.name][0] == "*" and not param.do_not_specialize_on_alignment
+        }
+        source = ASTSource(self.kernel, signature, self.constants, aligned)
+        warps = self.options["num_warps"] * 32 // target.warp_size
+        return triton.compile(source, target=target, options=self.options | {"num_warps": warps})
 
 
-CASES = {"norm": Case(norm, ("factor", "partials"), {}, (4,), ())}
+# AdamW has a branch for each of the three dtypes.
+STATE = (4, 4, 4) + 2 * (4, 4, 4, 2)
+CASES = {
+    "norm": Case(norm.norm_kernel, norm.OPTIONS, {"BLOCK": norm.BLOCK}, (4,)),
+    "total": Case(norm.total_kernel, norm.OPTIONS, {"BLOCK": norm.TOTAL_BLOCK}),
+    "decide": Case(decide.decide_kernel, decide.OPTIONS, {"ADAM": True, "BLOCK": decide.BLOCK}),
+    "adamw": Case(
+        adamw.adamw_kernel, adamw.OPTIONS, {"BLOCK": adamw.BLOCK}, (4, 4, 4, *STATE), STATE
+    ),
+}
 for dtype, name in DTYPES.items():
-    both = (4, dtype.itemsize)
-    CASES[f"accumulate-{name}"] = Case(accumulate, (), {"SOURCE": name}, both, both)
-    state = (4, 4, 4) if dtype == torch.float32 else (4, 4, 4, 2)
-    arguments = ("coefficients", "proceed")
-    CASES[f"adamw-{name}"] = Case(adamw, arguments, {"DTYPE": name}, (4, *state), state)
+    constants, all_three = {"SOURCE": name, "BLOCK": accumulate.BLOCK}, (4, *2 * [dtype.itemsize])
+    CASES[f"accumulate-{name}"] = Case(
+        accumulate.accumulate_kernel, accumulate.OPTIONS, constants, all_three, all_three
+    )
 
 pytestmark = [
     pytest.mark.cpu_only,
@@ -55,15 +70,16 @@ def test_nvidia(arch, case, tmp_path):
     def count(pattern):
         return len(re.findall(pattern, ptx))
 
-    per_thread = case.module.BLOCK // (32 * case.module.OPTIONS["num_warps"])
-    # The aligned path moves all its bytes 16 at a time.
-    assert count(r"ld\.global\.v4\.b32") == per_thread * sum(case.loads) // 16
-    assert count(r"st\.global\.v4\.b32") == per_thread * sum(case.stores) // 16
+    fours = case.constants["BLOCK"] // (32 * case.options["num_warps"]) // 4
+    # The aligned path moves all its elements four at a time.
+    for kind, sizes in (("ld", case.loads), ("st", case.stores)) if case.loads else ():
+        assert count(rf"{kind}\.global\.v4\.b32") == fours * sizes.count(4)
+        assert count(rf"{kind}\.global\.v2\.b32") == fours * sizes.count(2)
     if case.stores:
-        # The other must assume no alignment.
-        assert count(r"st\.global\.b(16|32)") == per_thread * len(case.stores)
+        # The other must assume no alignment. It takes a quarter of a block at a time.
+        assert count(r"st\.global\.b(16|32)") == fours * len(case.stores)
         assert count(r"div\.rn\.f32") > 0
-        assert count(r"div\.(full|approx)|sqrt\.approx|fma\.") == 0
+        assert count(r"div\.(full|approx)|sqrt\.approx|fma\.|\.shared") == 0
     assert count(r"(atom|red)\.global") == 0
 
     (tmp_path / "kernel.ptx").write_text(ptx)
@@ -71,10 +87,14 @@ def test_nvidia(arch, case, tmp_path):
     command = [get_ptxas(arch).path, "-v", f"--gpu-name={target}", "kernel.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    registers = int(re.search(r"Used (\d+) registers", log)[1])
+    print(f"{registers} registers")
+    # With more than 64, fewer than half of a multiprocessor's threads can run.
+    assert registers <= 64 or not case.loads
 
 
 def test_amd(case):
     assembly = case.compile(GPUTarget("hip", "gfx942", 64)).asm["amdgcn"]
-    assert re.search(r"(global|buffer)_load_dwordx4", assembly)
+    assert not case.loads or re.search(r"(global|buffer)_load_dwordx4", assembly)
     assert not case.stores or re.search(r"(global|buffer)_store_dwordx4", assembly)
     assert re.findall(r"\.[sv]gpr_spill_count:\s+(\d+)", assembly) == ["0", "0"]

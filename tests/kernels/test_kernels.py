@@ -37,8 +37,9 @@ def row_of(dst, src, op, divisor):
 
 
 def assert_matches_reference(backend, rows):
+    rows = [(dst, src, int(op), *rest) for dst, src, op, *rest in rows]
     expected = tree_map_only(torch.Tensor, torch.clone, rows)
-    launches = backend.kernel.run([(dst, src, int(op), *rest) for dst, src, op, *rest in rows])
+    launches = backend.kernel.run(rows)
     for wanted, row in zip(expected, rows, strict=True):
         reference.accumulate(*wanted)
         torch.testing.assert_close(row, wanted, rtol=0, atol=0, equal_nan=True)
