@@ -6,29 +6,19 @@ module still exists it must be imported by then, or an empty one would take its 
 
 import sys
 import types
-from typing import Any
+
+import torch
 
 from gradbuf._buffers import BucketCaps, Shard
 from gradbuf._comm import ModelPosition
 from gradbuf._ddp.wrapper import DistributedDataParallel
-from gradbuf._engine import BucketReport, Report, Settings
+from gradbuf._engine import BucketReport, Report
 from gradbuf.integrations._lightning_shared import FrameworkScaler
 from gradbuf.optim import DynamicLossScale
 from gradbuf.optim._binding import Options
 
-
-class _OldSettings(Settings):
-    """Its `position` was called `place`."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, position=state["place"])
-        del vars(self)["place"]
-        object.__setattr__(self, "__class__", Settings)
-
-
 _MOVED: dict[str, dict[str, type]] = {
     "gradbuf._ddp": {"DistributedDataParallel": DistributedDataParallel},
-    "gradbuf._engine": {"Settings": _OldSettings},
     "gradbuf._layout": {"BucketCaps": BucketCaps},
     "gradbuf._parallel": {"Place": ModelPosition},
     "gradbuf._report": {"BucketReport": BucketReport, "Report": Report},
@@ -41,3 +31,6 @@ _MOVED: dict[str, dict[str, type]] = {
 
 for _path, _classes in _MOVED.items():
     vars(sys.modules.setdefault(_path, types.ModuleType(_path))).update(_classes)
+    # A program that allows a class under weights_only=True thereby names only its present path.
+    for _name in _classes.keys() & {"DynamicLossScale", "Report", "BucketReport"}:
+        torch.serialization.add_safe_globals([(_classes[_name], f"{_path}.{_name}")])

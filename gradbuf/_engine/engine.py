@@ -39,6 +39,9 @@ class Settings:
     divisor: int | None = None
     """Of the sum over the ranks, if it is not the number of data-parallel ranks."""
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"position" if k == "place" else k: v for k, v in state.items()})
+
     def describe(self) -> list[str]:
         return [
             self.layout.describe(),

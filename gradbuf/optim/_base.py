@@ -31,8 +31,9 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     """
 
     scaler: Scaler
-    # The inner optimizer of each group, if it wraps others.
-    _group_owners: Sequence[torch.optim.Optimizer] = ()
+    # The inner optimizer of each group, if it wraps others. No default: Lightning's wrappers derive
+    # from our class, and would find that in place of the instance's.
+    _group_owners: Sequence[torch.optim.Optimizer]
 
     def _configure(self, max_grad_norm: float | None, options: Options) -> None:
         """Not collective."""
@@ -43,7 +44,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._binding.check_no_options_in_groups()
 
     def _assemble(self, options: Options, scale: ScaleState, max_grad_norm: float | None) -> None:
-        self._binding = Binding(self, options, self._group_owners)
+        self._binding = Binding(self, options, vars(self).get("_group_owners", ()))
         self._gradients = StepGradients(self._binding, scale)
         self.max_grad_norm = max_grad_norm
 

@@ -158,3 +158,18 @@ def test_a_sharded_optimizer_saves_the_state_that_torchs_has(rank, tmp_path):
     ours.fabric.save(tmp_path / "saved", ours.state)
     saved = torch.load(tmp_path / "saved")["optimizer"]
     m.assert_same_state(saved, theirs.optimizer.state_dict(), m.ROUNDING)
+
+
+@on_ranks(2)
+def test_a_group_is_added_and_loaded_through_lightnings_wrapper(rank):
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    model = gradbuf.DistributedDataParallel(torch.nn.Linear(4, 4))
+    inner = torch.optim.SGD([model.module.weight], lr=0.1)
+    optimizer = LightningOptimizer(gradbuf.optim.MixedPrecisionOptimizer(inner))
+    optimizer.add_param_group({"params": [model.module.bias]})
+    optimizer.load_state_dict(optimizer.state_dict())
+    expected = model.module.bias.detach() - 0.1
+    model(rank.randn(4)).sum().backward()
+    optimizer.optimizer.step()
+    torch.testing.assert_close(model.module.bias, expected)

@@ -1,5 +1,6 @@
 """What a release stored still opens, and what it offered is still there."""
 
+import io
 import json
 import pickle
 import subprocess
@@ -88,3 +89,10 @@ def test_every_call_that_was_possible_still_is(pools, release):
             )
         added = (form for parameter, form in new.items() if parameter not in old)
         assert not any(f.endswith("required") and not f.startswith("VAR") for f in added), name
+
+
+@pytest.mark.parametrize("name", ["DynamicLossScale", "Report", "BucketReport"])
+def test_a_public_record_loads_under_weights_only(release, name):
+    path = next(path for path in MOVED if path.endswith(f".{name}"))
+    pickled = io.BytesIO(f"c{path.removesuffix(f'.{name}')}\n{name}\n.".encode())
+    assert torch._weights_only_unpickler.load(pickled).__name__ == name
