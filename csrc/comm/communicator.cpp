@@ -53,13 +53,20 @@ void Communicator::check_open() const {
       "wrap the model again.");
 }
 
-Handle Communicator::sum(const at::Tensor& bucket) {
+Backend Communicator::backend(Among among) const {
   check_open();
-  if (!connected() || bucket.numel() == 0 || (world_ == 1 && buckets_.can.needs_own_routes)) {
+  if (among == Among::kAll) {
+    return buckets_;
+  }
+  return {among == Among::kNode ? nodes_.node : nodes_.peers, buckets_.can};
+}
+
+Handle Communicator::sum(const at::Tensor& bucket, Among among) {
+  const Backend over = backend(among);
+  if (!connected() || bucket.numel() == 0 || (world_ == 1 && over.can.needs_own_routes)) {
     return {bucket};
   }
-  wait_until_free();
-  return start(buckets_, bucket, c10d::ReduceOp::SUM);
+  return start(over, bucket, c10d::ReduceOp::SUM);
 }
 
 Handle Communicator::maximum(const at::Tensor& message) {
@@ -79,9 +86,10 @@ Handle Communicator::maximum(const at::Tensor& message) {
 
 Handle Communicator::start(
     const Backend& over, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
-  if (has_better_route(over, tensor) && worth_sending_to_all(tensor, world_)) {
-    const at::Tensor memory = scratch(2 * world_ * tensor.nbytes());
-    const at::Tensor halves = memory.view(tensor.scalar_type()).view({2, world_, -1});
+  const int ranks = over.group->getSize();
+  if (has_better_route(over, tensor) && worth_sending_to_all(tensor, ranks)) {
+    const at::Tensor memory = scratch(2 * ranks * tensor.nbytes());
+    const at::Tensor halves = memory.view(tensor.scalar_type()).view({2, ranks, -1});
     return exchange(over, halves[0].copy_(tensor.view({-1})), {tensor, halves[1], op, memory});
   }
   return track(over, tensor, {all_reduce(*over.group, {tensor}, op)});
@@ -110,8 +118,9 @@ at::Tensor Communicator::scratch(size_t bytes) {
 // In the order of the ranks, so that all of them get the same bits.
 void Communicator::reduce(Versions& versions) {
   at::Tensor flat = versions.result.view({-1});
-  const at::Tensor by_rank = std::exchange(versions.received, at::Tensor()).view({world_, -1});
-  for (int rank = 1; rank < world_; ++rank) {
+  const at::Tensor by_rank =
+      std::exchange(versions.received, at::Tensor()).view({-1, flat.numel()});
+  for (int64_t rank = 1; rank < by_rank.size(0); ++rank) {
     const at::Tensor so_far = rank == 1 ? by_rank[0] : flat;
     versions.op == c10d::ReduceOp::MAX ? at::maximum_out(flat, so_far, by_rank[rank])
                                        : at::add_out(flat, so_far, by_rank[rank]);
@@ -124,51 +133,55 @@ void Communicator::reduce(Versions& versions) {
 
 Handle Communicator::track(const Backend& over, at::Tensor tensor, std::vector<Work> works) {
   for (const Work& work : works) {
-    unfinished_.emplace_back(work, over.group != buckets_.group);
+    unfinished_.emplace_back(work, over);
   }
   collectives_ += static_cast<int64_t>(works.size());
   return {std::move(tensor), std::move(works), over.can.polls};
 }
 
-at::Tensor Communicator::shard_of(const at::Tensor& flat) const {
-  const int64_t numel = flat.numel() / world_;
-  return flat.narrow(0, rank_ * numel, numel);
+at::Tensor Communicator::shard_of(const at::Tensor& flat, Among among) const {
+  const Group group = backend(among).group;
+  const int64_t numel = flat.numel() / (group ? group->getSize() : 1);
+  return flat.narrow(0, group ? group->getRank() * numel : 0, numel);
 }
 
-Handle Communicator::sum_shards(const at::Tensor& bucket) {
+Handle Communicator::sum_shards(const at::Tensor& bucket, Among among) {
+  const Backend over = backend(among);
   // Gloo's own reduce-scatter cannot be polled.
   if (!connected() || bucket.numel() == 0 ||
-      (buckets_.can.needs_own_routes && !has_better_route(buckets_, bucket))) {
-    return sum(bucket);
+      (over.can.needs_own_routes && !has_better_route(over, bucket))) {
+    return sum(bucket, among);
   }
-  if (buckets_.can.needs_own_routes) {
-    return exchange(
-        buckets_, bucket, {shard_of(bucket), at::empty_like(bucket), c10d::ReduceOp::SUM});
+  const at::Tensor shard = shard_of(bucket, among);
+  if (over.can.needs_own_routes) {
+    return exchange(over, bucket, {shard, at::empty_like(bucket), c10d::ReduceOp::SUM});
   }
-  return track(buckets_, bucket, {reduce_scatter(*buckets_.group, {shard_of(bucket)}, {bucket})});
+  return track(over, bucket, {reduce_scatter(*over.group, {shard}, {bucket})});
 }
 
-Handle Communicator::gather_shards(const at::Tensor& flat) {
-  check_open();
+Handle Communicator::gather_shards(const at::Tensor& flat, Among among) {
+  const Backend over = backend(among);
   if (!connected() || flat.numel() == 0) {
     return {flat};
   }
-  if (has_better_route(buckets_, flat) && world_ <= kMaxBroadcasts) {
+  if (const int ranks = over.group->getSize();
+      has_better_route(over, flat) && ranks <= kMaxBroadcasts) {
     std::vector<Work> works;
     c10d::BroadcastOptions options;
-    for (options.rootRank = 0; options.rootRank < world_; ++options.rootRank) {
-      std::vector<at::Tensor> shard{flat.view({world_, -1})[options.rootRank]};
-      works.push_back(buckets_.group->broadcast(shard, options));
+    for (options.rootRank = 0; options.rootRank < ranks; ++options.rootRank) {
+      std::vector<at::Tensor> shard{flat.view({ranks, -1})[options.rootRank]};
+      works.push_back(over.group->broadcast(shard, options));
     }
-    return track(buckets_, flat, std::move(works));
+    return track(over, flat, std::move(works));
   }
-  const bool coalesced = !buckets_.can.needs_own_routes;
-  return track(buckets_, flat, {all_gather(*buckets_.group, {shard_of(flat)}, {flat}, coalesced)});
+  const bool coalesced = !over.can.needs_own_routes;
+  return track(over, flat, {all_gather(*over.group, {shard_of(flat, among)}, {flat}, coalesced)});
 }
 
-Handle Communicator::swap_shards(const at::Tensor& flat) {
+Handle Communicator::swap_shards(const at::Tensor& flat, Among among) {
+  const Backend over = backend(among);
   const at::Tensor received = at::empty_like(flat);
-  return track(buckets_, received, {all_to_all(*buckets_.group, flat, received)});
+  return track(over, received, {all_to_all(*over.group, flat, received)});
 }
 
 std::optional<c10::Stream> Communicator::side_stream(at::Device device) {
@@ -239,23 +252,24 @@ at::Tensor Communicator::wait(const Handle& handle, const Meanwhile& meanwhile) 
 
 void Communicator::close() {
   static auto* const abandoned = new std::vector<c10::intrusive_ptr<torch::CustomClassHolder>>;
-  for (const auto& [work, of_agreement] : unfinished_) {
+  for (const auto& [work, over] : unfinished_) {
     if (auto* const hierarchical = dynamic_cast<HierarchicalMax*>(work.get())) {
       hierarchical->abort();
     }
-    if ((of_agreement ? agreements_can_ : buckets_.can).polls && work->isCompleted()) {
+    if (over.can.polls && work->isCompleted()) {
       continue;
     }
     abandoned->push_back(work);
-    if (of_agreement) {
+    if (contains(agreements_, over.group)) {
       abandoned->insert(abandoned->end(), agreements_.begin(), agreements_.end());
     } else {
-      abandoned->push_back(buckets_.group);
+      abandoned->push_back(over.group);
     }
   }
   unfinished_.clear();
   spare_scratch_.clear();
   buckets_ = {};
+  nodes_.node = nodes_.peers = Group();
   agreements_.clear();
 }
 

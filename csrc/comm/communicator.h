@@ -45,6 +45,17 @@ struct Backend {
   Abilities can;
 };
 
+// Who takes part in a collective: all ranks, those of this rank's node, or the rank of each node
+// that has this rank's index there.
+enum class Among { kAll, kNode, kPeers };
+
+// For ranks that lie on several nodes, with equally many on each.
+struct Nodes {
+  Group node, peers;
+  // All ranks, by their index in `node` and then by that in `peers`. On the buckets' device.
+  at::Tensor ranks_by_index;
+};
+
 // Python's StallMonitor.
 struct StallCallbacks {
   // Called a few times a second during a wait. Throws on Ctrl-C and when time is up.
@@ -82,17 +93,28 @@ class Communicator {
     ++sync_;
   }
 
-  // Ordered after the current stream's work.
-  Handle sum(const at::Tensor& bucket);
+  void connect_nodes(Nodes nodes) {
+    nodes_ = std::move(nodes);
+  }
+  bool knows_nodes() const {
+    return static_cast<bool>(nodes_.node);
+  }
+  const at::Tensor& ranks_by_index() const {
+    return nodes_.ranks_by_index;
+  }
+
+  // Collectives are ordered after the current stream's work. None waits until the communicator is
+  // free, since the running reduction calls them too. Any other caller must wait_until_free().
+  Handle sum(const at::Tensor& bucket, Among among = Among::kAll);
   Handle maximum(const at::Tensor& message);
 
   // A rank's shard is its equal part of a flat tensor. These three work in place.
-  at::Tensor shard_of(const at::Tensor& flat) const;
+  at::Tensor shard_of(const at::Tensor& flat, Among among = Among::kAll) const;
   // Only the shard need hold the sum afterwards.
-  Handle sum_shards(const at::Tensor& bucket);
-  Handle gather_shards(const at::Tensor& flat);
+  Handle sum_shards(const at::Tensor& bucket, Among among = Among::kAll);
+  Handle gather_shards(const at::Tensor& flat, Among among = Among::kAll);
   // The result holds every rank's version of this rank's shard.
-  Handle swap_shards(const at::Tensor& flat);
+  Handle swap_shards(const at::Tensor& flat, Among among);
 
   bool connected() const {
     return static_cast<bool>(buckets_.group);
@@ -133,6 +155,7 @@ class Communicator {
 
  private:
   void check_open() const;
+  Backend backend(Among among) const;
   Handle start(const Backend& over, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
   Handle exchange(const Backend& over, const at::Tensor& sent, Versions versions);
   at::Tensor scratch(size_t bytes);
@@ -141,13 +164,13 @@ class Communicator {
   void wait_in_slices(c10d::Work& work, const Meanwhile& meanwhile);
 
   Backend buckets_;
+  Nodes nodes_;
   std::vector<Group> agreements_;
   Abilities agreements_can_;
   bool needs_one_order_ = false;
   at::Device agreement_device_ = at::kCPU;
   StallCallbacks stall_;
-  // Each with whether it is an agreement's.
-  std::vector<std::pair<Work, bool>> unfinished_;
+  std::vector<std::pair<Work, Backend>> unfinished_;
   std::vector<at::Tensor> spare_scratch_;
   std::weak_ptr<BucketReduction> latest_;
   std::optional<c10::Stream> side_stream_;

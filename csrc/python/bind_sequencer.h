@@ -14,9 +14,12 @@ inline auto while_idle(const char* call, void (Reducer::*method)()) {
 }
 
 // Its tensor is one that Python has never seen, so that a Gloo thread can drop it without the GIL.
-inline auto collective(Handle (Communicator::*method)(const at::Tensor&)) {
+inline auto collective(Handle (Communicator::*method)(const at::Tensor&, Among)) {
   return [=](Sequencer& self, const at::Tensor& tensor) {
-    return self.locked([&](Communicator& comm) { return (comm.*method)(tensor.variable_data()); });
+    return self.locked([&](Communicator& comm) {
+      comm.wait_until_free();
+      return (comm.*method)(tensor.variable_data(), Among::kAll);
+    });
   };
 }
 
@@ -69,6 +72,14 @@ inline void bind_sequencer(py::module_& module) {
           "rehearse",
           [](Sequencer& self, Member& member) {
             self.locked([&](auto& comm) { member.rehearse(comm); });
+          },
+          WithoutGil())
+      .def(
+          "connect_nodes",
+          [](Sequencer& self, Group node, Group peers, const at::Tensor& ranks_by_index) {
+            self.locked([&](auto& comm) {
+              comm.connect_nodes({node, peers, ranks_by_index.variable_data()});
+            });
           },
           WithoutGil())
       .def("sum", collective(&Communicator::sum), WithoutGil())

@@ -33,6 +33,7 @@ class LateGradients {
       }
     }
     queue.flush();
+    comm.wait_until_free();
     handle_ = comm.sum(flat);
   }
 

@@ -10,7 +10,7 @@ from gradbuf._buffers.inventory import (
     expert_names,
     names_of,
 )
-from gradbuf._buffers.layout import BucketCaps, BucketLayout, Layout, round_up
+from gradbuf._buffers.layout import BucketCaps, BucketLayout, DefaultLayout, Layout, round_up
 from gradbuf._buffers.shard import LocalTensor, Shard
 from gradbuf._buffers.sharded_grad import ShardedGrad
 from gradbuf._buffers.weights import WeightBuffer

@@ -20,6 +20,14 @@ SHARD_ALIGNMENT = 128
 _NUMEL_PER_MIB = 2**20 // 4
 _DEFAULT_CAP_MB = 25
 _SMALLEST_TAPERED_CAP = 1 * _NUMEL_PER_MIB
+# For each rank, a ring's latency grows by about the time that 1 MiB takes to send. These three were
+# chosen with the model in benchmarks/cluster.py.
+_SMALLEST_CAP_PER_RANK = 3 * _NUMEL_PER_MIB // 2
+_CAP_PER_RANK = 10 * _NUMEL_PER_MIB
+# On a device, a bucket may be this many times all that follow it.
+_DEVICE_TAPER = 3
+# A bucket that fills less of its cap joins the next.
+_LEAST_FILL = 1 / 8
 
 
 class Layout(Protocol):
@@ -32,7 +40,10 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class BucketCaps:
-    """`sizes` apply from the start of backward and the last repeats, unless `taper` is set."""
+    """`sizes` apply from the start of backward and the last repeats, unless `taper` is set.
+
+    Sharded optimizers' stored state depends on these layouts, so they must not change.
+    """
 
     sizes: tuple[int, ...]
     taper: bool
@@ -52,6 +63,28 @@ class BucketCaps:
 
     def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
         return plan({slot: param.numel() for slot, param in params.items()}, self, world)
+
+
+@dataclass(frozen=True)
+class DefaultLayout:
+    """Tapered buckets, none of which is nearly empty."""
+
+    on_device: bool = False
+    """Whether a device's library, such as NCCL, reduces them."""
+
+    def describe(self) -> str:
+        return "bucket_cap_mb=None"
+
+    def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
+        numels = {slot: param.numel() for slot, param in params.items()}
+        cap = _DEFAULT_CAP_MB * _NUMEL_PER_MIB
+        if self.on_device:
+            cap, first = max(cap, _CAP_PER_RANK * world), next(iter(numels.values()), 0)
+            cap_after = functools.partial(_tapered_on_device, cap, world, first)
+        else:
+            cap_after = functools.partial(_tapered, cap, pack(numels)[1])
+        groups = _join_small(_group(numels, numels, cap_after), numels, cap_after)
+        return _lay_out([group[::-1] for group in groups][::-1], numels, world)
 
 
 def _to_numel(argument: str, mb: object) -> int:
@@ -83,6 +116,33 @@ def _tapered(cap: int, total: int, later: int) -> int:
     the first bucket is launched, so it is at most three times what comes before it.
     """
     return min(cap, max(_SMALLEST_TAPERED_CAP, min(later, (total - later) * 3 // 4)))
+
+
+def _tapered_on_device(cap: int, world: int, first: int, later: int) -> int:
+    """As _tapered(), where each further bucket costs a ring's latency and bytes cost little.
+
+    `first` is the size of the first parameter. One that is too large for the last bucket is usually
+    an embedding, whose backward takes no time and so hides nothing.
+    """
+    smallest = _SMALLEST_CAP_PER_RANK * world
+    hiding = later - first if first > smallest else later
+    return min(cap, max(smallest, _DEVICE_TAPER * hiding))
+
+
+def _join_small(
+    groups: Iterable[list[int]], numels: Mapping[int, int], cap_after: Callable[[int], int]
+) -> list[list[int]]:
+    """In registration order. A small group joins the one before, and so holds no large one back."""
+    joined: list[list[int]] = []
+    later = 0
+    for group in groups:
+        numel = pack({slot: numels[slot] for slot in group})[1]
+        if joined and numel < _LEAST_FILL * cap_after(later):
+            joined[-1] += group
+        else:
+            joined.append(group)
+        later += numel
+    return joined
 
 
 def _group(
@@ -119,7 +179,12 @@ def plan(numels: Mapping[int, int], caps: BucketCaps, world: int) -> list[Bucket
     else:
         sizes = itertools.chain(caps.sizes, itertools.repeat(caps.sizes[-1]))
         groups = _group(list(numels)[::-1], numels, lambda _: next(sizes))
+    return _lay_out(groups, numels, world)
 
+
+def _lay_out(
+    groups: Iterable[list[int]], numels: Mapping[int, int], world: int
+) -> list[BucketLayout]:
     buckets = []
     start = 0
     for group in groups:

@@ -7,6 +7,7 @@ ranks have made different numbers of groups. For the same reason none stays in t
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -38,7 +39,7 @@ def shares_one_queue(can: _C.Abilities) -> bool:
 
 
 def new_gloo(
-    parent: dist.ProcessGroup, members: range, store: dist.Store, connect_seconds: float
+    parent: dist.ProcessGroup, members: Sequence[int], store: dist.Store, connect_seconds: float
 ) -> dist.ProcessGroup:
     """Collective over `members`, which are ranks within `parent`."""
     # A Gloo parent has shown that Gloo's own choice connects.
@@ -51,16 +52,24 @@ def new_gloo(
 
 
 def new_like(
-    parent: dist.ProcessGroup, device: torch.device, store: dist.Store, purpose: str
+    parent: dist.ProcessGroup,
+    device: torch.device,
+    store: dist.Store,
+    purpose: str,
+    members: Sequence[int] | None = None,
 ) -> dist.ProcessGroup | None:
-    """Collective. None for back ends such as MPI, where only the whole world can make a group."""
+    """Collective over `members`, by default all. Other members must give another `purpose`.
+
+    None for back ends such as MPI, where only the whole world can make a group.
+    """
+    members = range(parent.size()) if members is None else members
     store = dist.PrefixStore(purpose, store)
     name = backend_names(parent)[device.type]
     if name == dist.Backend.GLOO:
-        return new_gloo(parent, range(parent.size()), store, c10d.timeout(parent))
+        return new_gloo(parent, members, store, c10d.timeout(parent))
     if not abilities(name).waits_on_stream:
         return None
-    group = c10d.new_on_device(parent, device, name, store, purpose)
+    group = c10d.new_on_device(parent, members, device, name, store, purpose)
     # The first collective connects, and blocks until all ranks come. That must not be in backward.
     with _devices.made_current(device):
         group.allreduce([torch.zeros(1, device=device)]).wait()

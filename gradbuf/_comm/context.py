@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from gradbuf import _C, _devices
-from gradbuf._comm import communicators, hierarchy, pending_gathers
+from gradbuf._comm import communicators, hierarchy, nodes, pending_gathers
 from gradbuf._comm.rendezvous import Rendezvous, meet
 from gradbuf._comm.stall import StallMonitor
 from gradbuf._errors import warn
@@ -131,6 +131,10 @@ class CommContext:
         # Those of `_owned` that a device's library runs.
         self._on_device: list[dist.ProcessGroup] = []
         self._monitor: StallMonitor | None = None
+        # Whether a device's library, such as NCCL, reduces the buckets.
+        self.on_device = False
+        self._placement: nodes.Placement | None = None
+        self._nodes_connected = False
         if group is None:
             self.sequencer = _C.Sequencer(device)
         else:
@@ -153,7 +157,8 @@ class CommContext:
         own = communicators.new_like(group, self.device, rendezvous.store, "buckets")
         self.buckets = own or group
         self._owned = agreements if own is None else [*agreements, own]
-        if can.waits_on_stream:
+        self.on_device = can.waits_on_stream
+        if self.on_device:
             self._on_device = self._owned[-1:] if on_cpus else list(self._owned)
         one_queue = rendezvous.first_problem("one" if communicators.shares_one_queue(can) else None)
         store = dist.PrefixStore("waiting", rendezvous.store)
@@ -196,6 +201,42 @@ class CommContext:
 
     def meet(self, call: str) -> Rendezvous:
         return meet(self.parent(), call)
+
+    def placement(self) -> nodes.Placement:
+        """Collective the first time."""
+        if self._placement is None:
+            identities = self.meet("wrap its model").gather(nodes.identity())
+            self._placement = nodes.Placement.of(identities, self.buckets is not self.parent())
+        return self._placement
+
+    def connect_nodes(self) -> None:
+        """Collective the first time. From then on a 16-bit wire sums within each node first."""
+        placement, parent = self.placement(), self.parent()
+        if self._nodes_connected or placement.team_size == 1 or parent is None:
+            return
+        self.follow_timeout()
+        rendezvous = self.meet("connect the ranks of its node")
+        with rendezvous.raising_together():
+            team = self._connect_part(parent, placement.teams, rendezvous.store, "team")
+            peers = self._connect_part(parent, placement.peers, rendezvous.store, "peers")
+        ranks_by_index = torch.tensor(placement.peers, device=_CPU).flatten().to(self.device)
+        self.sequencer.connect_nodes(team, peers, ranks_by_index)
+        self._nodes_connected = True
+
+    def _connect_part(
+        self,
+        parent: dist.ProcessGroup,
+        parts: Sequence[Sequence[int]],
+        store: dist.Store,
+        kind: str,
+    ) -> dist.ProcessGroup:
+        members = next(part for part in parts if self.rank in part)
+        group = communicators.new_like(parent, self.device, store, f"{kind}-{members[0]}", members)
+        assert group is not None
+        self._owned.append(group)
+        if self.on_device:
+            self._on_device.append(group)
+        return group
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Collective. Sums in place over the ranks, and waits for the result."""

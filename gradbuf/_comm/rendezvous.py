@@ -19,6 +19,13 @@ _FAREWELL_SECONDS = 10.0
 
 _timeouts = itertools.count()
 
+# Makes the outcome from what each rank has reported.
+_Combine = Callable[[Sequence[str | None]], Any]
+
+
+def _first(reports: Sequence[str | None]) -> str | None:
+    return next(filter(None, reports), None)
+
 
 class Rendezvous:
     """Every rank of the group must be in `call`, and ask equally often.
@@ -41,11 +48,15 @@ class Rendezvous:
 
     def first_problem(self, problem: str | None) -> str | None:
         """Returns, on every rank, the problem of the lowest rank that has one."""
-        return self._exchange(problem, None)
+        return self._exchange(problem, None, _first)
 
     def first_difference(self, fingerprint: Sequence[str]) -> str | None:
         """Says, on every rank, where the lowest rank that differs from rank 0 first does."""
-        return self._exchange(None, fingerprint)
+        return self._exchange(None, fingerprint, _first)
+
+    def gather(self, value: str) -> list[str]:
+        """Returns, on every rank, the values of all ranks."""
+        return self._exchange(value, None, list)
 
     @contextlib.contextmanager
     def raising_together(self) -> Iterator[None]:
@@ -61,32 +72,38 @@ class Rendezvous:
         if problem := self.first_problem(None):
             raise RuntimeError(f"gradbuf: {problem}")
 
-    def _exchange(self, problem: str | None, fingerprint: Sequence[str] | None) -> str | None:
+    def _exchange(
+        self, own: str | None, fingerprint: Sequence[str] | None, combine: _Combine
+    ) -> Any:
         if len(self._members) == 1:
-            return problem
-        mix_up, problem = (self._follow if self._rank else self._lead)(problem, fingerprint)
+            return combine([own])
+        mix_up, outcome = (
+            self._follow(own, fingerprint) if self._rank else self._lead(own, fingerprint, combine)
+        )
         self._question += 1
         if mix_up:
             raise RuntimeError(f"gradbuf: {mix_up}. All ranks make these calls in one order.")
-        return problem
+        return outcome
 
-    def _lead(self, problem: str | None, fingerprint: Sequence[str] | None) -> list[str | None]:
+    def _lead(
+        self, own: str | None, fingerprint: Sequence[str] | None, combine: _Combine
+    ) -> list[Any]:
         self._post("fingerprint", fingerprint)
         reports = [self._key(f"report/{rank}") for rank in range(1, len(self._members))]
         self._require(reports, own="fingerprint")
-        calls, problems = zip(*map(_decode, self._ask(self.store.multi_get, reports)), strict=True)
+        calls, theirs = zip(*map(_decode, self._ask(self.store.multi_get, reports)), strict=True)
         mix_ups = (
             f"rank {self._members[0]} came to {self._call}, but rank {member} to {call}"
             for member, call in zip(self._members[1:], calls, strict=True)
             if call != self._call
         )
-        outcome = [next(mix_ups, None), next(filter(None, (problem, *problems)), None)]
+        outcome = [next(mix_ups, None), combine([own, *theirs])]
         self._post("outcome", outcome)
         if store_requests.appear(self.store, [self._key("all have read")], _FAREWELL_SECONDS):
             self._delete("fingerprint", "outcome", "readers", "all have read")
         return outcome
 
-    def _follow(self, problem: str | None, fingerprint: Sequence[str] | None) -> list[str | None]:
+    def _follow(self, problem: str | None, fingerprint: Sequence[str] | None) -> list[Any]:
         report = f"report/{self._rank}"
         self._require([self._key("fingerprint")])
         expected = self._read("fingerprint")
@@ -94,7 +111,7 @@ class Rendezvous:
             problem = self._difference(expected, fingerprint)
         self._post(report, [self._call, problem])
         self._require([self._key("outcome")], own=report)
-        outcome: list[str | None] = self._read("outcome")
+        outcome: list[Any] = self._read("outcome")
         self._delete(report)
         if self._ask(self.store.add, self._key("readers"), 1) == len(self._members) - 1:
             self._post("all have read", None)

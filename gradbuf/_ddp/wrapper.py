@@ -131,7 +131,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             # The compiler cuts its graphs at this size, and refuses less than 1 MiB.
             self.bucket_bytes_cap = max(4 * max(caps.sizes), 2**20)
             self._settings = Settings(
-                layout=caps,
+                layout=caps if bucket_cap_mb or bucket_cap_mb_list else None,
                 fp32_grads=as_flag("fp32_grads", fp32_grads),
                 init_sync=as_flag("init_sync", init_sync),
                 init_sync_buffers=legacy or forward_sync_buffers is not None,

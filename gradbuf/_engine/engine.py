@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import torch
 
 from gradbuf import _C
-from gradbuf._buffers import Entry, GradBuffer, Inventory, Layout, ShardedGrad, WeightBuffer
+from gradbuf._buffers import (
+    DefaultLayout,
+    Entry,
+    GradBuffer,
+    Inventory,
+    Layout,
+    ShardedGrad,
+    WeightBuffer,
+)
 from gradbuf._comm import CommContext, CommHook, ModelPosition
 from gradbuf._engine import registry
 from gradbuf._engine.callbacks import ReducerCallbacks
@@ -22,7 +30,8 @@ from gradbuf.kernels import grad_kernel
 class Settings:
     """What the ranks must have in common, apart from the model."""
 
-    layout: Layout
+    layout: Layout | None
+    """None is the default, which depends on the back end."""
     fp32_grads: bool = False
     init_sync: bool = False
     init_sync_buffers: bool = False
@@ -38,10 +47,12 @@ class Settings:
     """Whether gradbuf's optimizers may step it."""
     divisor: int | None = None
     """Of the sum over the ranks, if it is not the number of data-parallel ranks."""
+    wire_must_save: bool = False
+    """Whether to send fp32 after all where `wire_dtype` would not send fewer bytes."""
 
     def describe(self) -> list[str]:
         return [
-            self.layout.describe(),
+            (self.layout or DefaultLayout()).describe(),
             "a mean" if self.divisor is None else f"a sum divided by {self.divisor}",
             f"{'a' if self.publishes_grad else 'no'} .grad beside main_grad",
             f"fp32_grads={self.fp32_grads}",
@@ -58,6 +69,16 @@ def shared_error(entry: Entry) -> ValueError:
         f"gradbuf: '{entry.name}' already has a main_grad from another wrapper. Wrap the models "
         "that share it as one, or name it in ignored_params of all wrappers but one."
     )
+
+
+def _connect_wire(settings: Settings, comm: CommContext) -> torch.dtype:
+    """Collective. Returns the dtype in which the gradients travel."""
+    if settings.wire_dtype == torch.float32:
+        return torch.float32
+    if settings.wire_must_save and not comm.placement().narrow_wire_saves:
+        return torch.float32
+    comm.connect_nodes()
+    return settings.wire_dtype
 
 
 class Engine:
@@ -83,13 +104,14 @@ class Engine:
             [(entry.name, entry.param, entry.direct) for entry in entries],
             settings.publishes_grad,
             settings.divisor or self.data_size,
-            settings.wire_dtype,
+            _connect_wire(settings, comm),
             inventory.device,
             self.grad_kernel.kernel,
             ReducerCallbacks(self),
         )
         self.steps = StepHistory(self.reducer, self.slots)
-        self.buffer = GradBuffer(inventory, self.reducer, settings.layout, comm)
+        layout = settings.layout or DefaultLayout(comm.on_device)
+        self.buffer = GradBuffer(inventory, self.reducer, layout, comm)
         self.sync_buffers(settings.sync_buffers)
         registry.add(self)
         try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -68,7 +68,12 @@ def _unregister(group: dist.ProcessGroup, name: c10d.GroupName) -> None:
 
 
 def new_on_device(
-    parent: dist.ProcessGroup, device: torch.device, backend: str, store: dist.Store, purpose: str
+    parent: dist.ProcessGroup,
+    members: Sequence[int],
+    device: torch.device,
+    backend: str,
+    store: dist.Store,
+    purpose: str,
 ) -> dist.ProcessGroup:
     """torch makes it, so that it gets whatever this version attaches to a group."""
     # The options have the stream's priority, the limits on CTAs and the network's name.
@@ -78,11 +83,12 @@ def new_on_device(
         if hasattr(options, setting):
             setattr(options, setting, value)
     name = c10d.GroupName(f"{parent.group_name}:gradbuf-{purpose}")
+    global_ranks = dist.get_process_group_ranks(parent)
     with _neither_split_nor_wrapped():
         group, _ = c10d._new_process_group_helper(
-            parent.size(),
-            parent.rank(),
-            dist.get_process_group_ranks(parent),
+            len(members),
+            members.index(parent.rank()),
+            [global_ranks[member] for member in members],
             dist.Backend(f"{device.type}:{backend}"),
             store,
             name,

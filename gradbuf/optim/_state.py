@@ -21,7 +21,7 @@ State = dict[Any, Any]
 MASTER = "master_weight"
 # The key, in the first group, and the version of what gradbuf adds to torch's state_dict().
 EXTRAS = "gradbuf"
-VERSION = 1
+VERSION = 2
 # Counters of torch's optimizers, which have the shape of a parameter that has no dimensions.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 _SHARD_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")

@@ -17,9 +17,10 @@ import torch
 
 from gradbuf._buffers import Shard
 from gradbuf._comm import Rendezvous, meet
+from gradbuf._engine import Engine
 from gradbuf._errors import warn
 from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
-from gradbuf.optim import _fingerprint, _inner, _state
+from gradbuf.optim import _fingerprint, _inner, _old_shards, _state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
@@ -95,13 +96,16 @@ class StoredOptimizer(torch.optim.Optimizer):
             "shared_state": self._shared_state(),
         }
 
-    def _meet(self, call: str, sharded: bool) -> Iterator[tuple[Rendezvous, list[LocalParam]]]:
-        """Collective. One for each engine, with its parameters or only the `sharded` ones."""
+    def _by_engine(self, sharded: bool) -> dict[Engine, list[LocalParam]]:
         by_engine = collections.defaultdict(list)
         for local in self._binding.local_params.values():
             if local.shard is not None or not sharded:
                 by_engine[local.engine].append(local)
-        for engine, own in by_engine.items():
+        return by_engine
+
+    def _meet(self, call: str, sharded: bool) -> Iterator[tuple[Rendezvous, list[LocalParam]]]:
+        """Collective. One for each engine, with its parameters or only the `sharded` ones."""
+        for engine, own in self._by_engine(sharded).items():
             yield meet(engine.comm.parent() if engine.comm.world > 1 else None, call), own
 
     def _agree_to_gather(self) -> None:
@@ -202,7 +206,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             self._gradients.bind()
             if state_dict_option("broadcast_from_rank0"):
                 self._check_broadcast(saved)
-            self._take(saved)
+            self._take(self._with_present_shards(saved))
             for post_hook in self._optimizer_load_state_dict_post_hooks.values():
                 post_hook(self)
 
@@ -218,6 +222,34 @@ class StoredOptimizer(torch.optim.Optimizer):
                     f"gradbuf: broadcast_from_rank0 left part of the state out: {difference}. "
                     "Give every rank the full state, without that option."
                 )
+
+    def _with_present_shards(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Collective for shards of format 1, on a wrapper with the default buckets."""
+        groups = saved.get("param_groups") or [{}]
+        if groups[0].get(_state.EXTRAS, {}).get("version") != 1 or "state" not in saved:
+            return saved
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            return saved
+        states, indices = dict(saved["state"]), {}
+        for number, group in enumerate(groups):
+            owner = self._binding.owner_of_group(number)
+            for param, index in zip(
+                self.param_groups[number]["params"], group["params"], strict=True
+            ):
+                state = _inner.unpacked(owner, states.get(index, {}))
+                if _state.with_plain_keys(state, param)[1] is not None:
+                    states[index], indices[id(param)] = state, index
+        if not indices or state_dict_option("full_state_dict"):
+            return saved
+        for engine, own in self._by_engine(sharded=True).items():
+            own = [local for local in own if id(local.param) in indices]
+            if engine.settings.layout is None and own:
+                numbers = [indices[id(local.param)] for local in own]
+                rendezvous = engine.comm.meet("load its part of the optimizer's state")
+                with self._binding.on_device():
+                    cut = _old_shards.recut(rendezvous, own, [states[n] for n in numbers])
+                states.update(zip(numbers, cut, strict=True))
+        return saved | {"state": states}
 
     def _take(self, saved: dict[str, Any]) -> None:
         found = self._match(saved)

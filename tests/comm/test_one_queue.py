@@ -6,6 +6,7 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, given, seed, settings
 from support import programs
 from support.fused import FusedStack
+from support.nodes import placed
 from support.oracle import Stack, Twins, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 
@@ -82,6 +83,19 @@ def test_experts_that_get_no_token_on_some_ranks(rank):
         rank.assert_same_everywhere([module.layers[1].weight.grad])
         experts = rank.gather(module.layers[2].weight.main_grad)
         assert torch.equal(experts[0], experts[2]) and experts[0].any()
+
+
+@on_ranks(4)
+def test_a_16_bit_wire_between_nodes(rank):
+    with placed(rank, "abab") as group:
+        model = wrap(Stack().to(rank.device), process_group=group, wire_dtype=torch.bfloat16)
+        early = []
+        for step in range(4):
+            model.zero_grad()
+            around_a_collective(rank, model, range(rank.index % 2 * (step == 2), 3), [3, 4, 5])
+            early.append(left_early(model.report()))
+    assert early == [0, 6, 0, 6]
+    rank.assert_same_everywhere(param.grad for param in model.parameters())
 
 
 def run(rank, program):

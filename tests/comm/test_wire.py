@@ -95,6 +95,14 @@ def test_irregular_steps_stay_within_the_rounding(rank, setup, shard):
 
 
 @on_ranks(2)
+def test_only_a_devices_library_gets_larger_buckets(rank):
+    params = nn.ParameterList(torch.zeros(2**18, device=rank.device) for _ in range(3))
+    on_device = "gloo" not in torch.distributed.get_backend_config()
+    assert len(wrap(params, bucket_cap_mb=None).report().buckets) == (1 if on_device else 3)
+    assert len(wrap(params, bucket_cap_mb=25).report().buckets) == 3
+
+
+@on_ranks(2)
 def test_what_is_refused(rank):
     with pytest.raises(ValueError, match="wire_dtype must be"):
         wrap(Stack().to(rank.device), wire_dtype=torch.int8)

@@ -12,6 +12,7 @@ from support.oracle import Stack, batch, loss_of, normal_step
 from support.ranks import on_ranks
 from torch import nn
 
+from gradbuf._comm.nodes import Placement
 from gradbuf._engine import registry
 
 POOL = "megatron"
@@ -166,6 +167,16 @@ def test_16_bits_travel_without_grad_reduce_in_fp32(rank, dtype, rounding):
     normal_step(rank)(model, 0)
     model.finish_grad_sync()
     assert all(torch.equal(p.main_grad.to(dtype).float(), p.main_grad) for p in model.parameters())
+
+
+@on_ranks(2)
+def test_fp32_travels_where_16_bits_would_send_no_less(rank):
+    uneven = Placement.of(8 * "a" + 7 * "b")
+    with mock.patch("gradbuf._comm.CommContext.placement", lambda _: uneven):
+        model = wrap(Stack(dtype=torch.bfloat16), grad_reduce_in_fp32=False)
+    normal_step(rank)(model, 0)
+    model.finish_grad_sync()
+    assert any((p.main_grad.bfloat16().float() != p.main_grad).any() for p in model.parameters())
 
 
 def train_skipping_layers(wrapper, ddp, offset):

@@ -81,11 +81,11 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(rank, kind):
     torch.distributed.all_gather_object(shards, optimizer.state_dict())
     reshaped, newer = optimizer.full_state_dict(), optimizer.full_state_dict()
     reshaped["state"][1]["exp_avg"] = torch.zeros(3)
-    newer["param_groups"][0]["gradbuf"]["version"] = 2
+    newer["param_groups"][0]["gradbuf"]["version"] = 3
     for saved, message in [
         (shards[1 - rank.index], "'layers.0.weight' is a slice"),
         (reshaped, r"exp_avg of 'layers.0.bias' has shape \(3,\)"),
-        (newer, "version 2"),
+        (newer, "version 3"),
         (torch.optim.SGD(model.parameters()).state_dict(), "not AdamW's"),
         (torch.optim.AdamW([model.layers[0].bias]).state_dict(), r"sizes \[1\]"),
     ]:

@@ -106,3 +106,16 @@ def test_wrong_gradients_are_never_timed(rank, updates):
         assert not field.skipped
     with pytest.raises(SystemExit, match="gradbuf gives wrong gradients"):
         admission.assemble(task, {"gradbuf": SlightlyOff}).__enter__()
+
+
+def test_the_model_of_a_cluster_meets_its_targets(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import cluster
+
+    for ranks in cluster.RANKS:
+        assert all(cluster.wire_ratio(ranks, sharded) <= 0.55 for sharded in (False, True))
+        for model in ("GPT-2 XL", "Llama 8B"):
+            layouts = cluster.layouts(ranks).values()
+            ours, cores, _ = (cluster.step(one, cluster.MODELS[model], ranks) for one in layouts)
+            assert 1 < ours.buckets <= cores.buckets
+    assert all(cluster.bucket_table()) and all(cluster.wire_table())

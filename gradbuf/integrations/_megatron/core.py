@@ -131,7 +131,8 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
             padded = ddp_config.pad_buckets_for_high_nccl_busbw
             return take_inventory(left_out), settings_for(
                 CoreLayout(self.bucket_size, sharded, padded, self.full_param_layout),
-                wire_dtype=wire.dtype_for(ddp_config, module, group),
+                wire_dtype=wire.dtype_for(ddp_config, module),
+                wire_must_save=True,
                 has_experts=bool(experts),
                 divisor=1 if config.calculate_per_token_loss else self.dp_cp_group.size(),
             )

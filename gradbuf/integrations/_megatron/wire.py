@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 
-def dtype_for(ddp_config: Any, module: nn.Module, group: dist.ProcessGroup) -> torch.dtype:
-    """As many bytes as Core would send, unless that would narrow an fp32 parameter's gradient."""
+def dtype_for(ddp_config: Any, module: nn.Module) -> torch.dtype:
+    """As many bytes as Core would send, unless that would narrow an fp32 parameter's gradient.
+
+    Each engine still sends fp32 if its own ranks are placed so that this would save nothing.
+    """
     dtypes = {param.dtype for param in module.parameters() if param.requires_grad}
     narrow = dtypes in ({torch.bfloat16}, {torch.float16})
     patterns = getattr(ddp_config, "param_name_patterns_for_fp32_local_accumulation", ())

@@ -1,0 +1,62 @@
+"""Sharded state of format 1 was saved under the buckets that bucket_cap_mb=25 gives."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.oracle import wrap
+from support.ranks import on_ranks
+from support.stepping import BUILDERS, assert_identical, both_optimizers, snapshot
+from torch import nn
+
+
+def build(rank, kind, cap_mb):
+    """The second parameter has a bucket to itself only under an explicit cap."""
+    shapes = [(513, 1024), (100,), (1024, 513), (7,)]
+    params = nn.ParameterList(torch.ones(shape, dtype=torch.bfloat16) for shape in shapes)
+    model = wrap(params.to(rank.device), bucket_cap_mb=cap_mb)
+    return model, BUILDERS[kind](model.parameters(), shard=True)
+
+
+def step(rank, model, optimizer, seed):
+    params = list(model.parameters())
+    # Their sums are exact, so the order in which a layout adds them does not matter.
+    grads = [rank.randn(*p.shape, seed=seed).round().to(p.dtype) * rank.world for p in params]
+    torch.autograd.backward(params, grads)
+    optimizer.step()
+    model.zero_grad()
+
+
+def format_1(optimizer):
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["gradbuf"]["version"] = 1
+    return saved
+
+
+@on_ranks(2)
+@both_optimizers
+def test_it_loads_under_the_default_buckets(rank, kind):
+    old, new = build(rank, kind, 25), build(rank, kind, None)
+    step(rank, *old, 0)
+    new[0].load_state_dict(old[0].state_dict())
+    saved = format_1(old[1])
+    keys = [list(state) for state in saved["state"].values()]
+    new[1].load_state_dict(saved)
+    assert keys == [list(state) for state in saved["state"].values()]
+    assert keys != [list(state) for state in new[1].state_dict()["state"].values()]
+    for pair in (old, new):
+        step(rank, *pair, 1)
+    assert_identical(snapshot(*new), snapshot(*old))
+
+
+@on_ranks(2)
+def test_what_cannot_be_moved_is_refused_and_changes_nothing(rank):
+    old, new = build(rank, "mixed", 25), build(rank, "mixed", None)
+    step(rank, *old, 0), step(rank, *new, 1)
+    before, everyones = snapshot(*new), [None, None]
+    dist.all_gather_object(everyones, format_1(old[1]))
+    with pytest.raises(ValueError, match="is a slice"):
+        new[1].load_state_dict(everyones[0])
+    everyones[rank.index]["state"][0]["block_scales"] = rank.randn(3)
+    with pytest.raises(ValueError, match=r"block_scales.*bucket_cap_mb=25"):
+        new[1].load_state_dict(everyones[rank.index])
+    assert_identical(snapshot(*new), before)
