@@ -132,6 +132,7 @@ def test_they_follow_the_timeout_and_an_abort(rank):
         group.set_timeout(timedelta(seconds=50))
         normal_step(rank)(model, 0)
         assert list(map(timeout, comm_of(model)._owned)) == 4 * [50]
+        model.zero_grad()
         if rank.index == 0:
             watchdog = threading.Timer(0.3, group.abort)
             watchdog.start()
