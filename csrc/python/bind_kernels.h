@@ -1,6 +1,7 @@
 // Binds the kernels.
 #pragma once
 
+#include "kernels/kernel.h"
 #include "kernels/step_kernel.h"
 #include "python/callbacks.h"
 
