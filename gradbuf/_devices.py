@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+from collections.abc import Callable
 
 import torch
 
@@ -32,9 +33,12 @@ def name_of(device: torch.device) -> str:
     return str(ask(device))
 
 
+def capture_check(device: torch.device) -> Callable[[], bool]:
+    return getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)
+
+
 def is_capturing(device: torch.device) -> bool:
-    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
-    return ask is not None and bool(ask())
+    return bool(capture_check(device)())
 
 
 def triton_serves(device: torch.device) -> bool:

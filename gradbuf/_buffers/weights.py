@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +15,7 @@ from gradbuf import _C, _torch
 from gradbuf._buffers.grads import GradBuffer
 from gradbuf._buffers.inventory import Inventory
 from gradbuf._buffers.layout import BucketLayout, pack
-from gradbuf._comm import CommContext, Gather, PendingGathers
+from gradbuf._comm import CallGuards, CommContext, PendingGathers
 from gradbuf._torch import patches
 
 
@@ -37,8 +38,21 @@ class _FlatWeights:
         return comm.sequencer.sum(self.flat.view(torch.int32))
 
 
-def _address(param: torch.Tensor) -> tuple[int, torch.dtype, tuple[int, ...]]:
-    return param.data_ptr(), param.dtype, param.stride()
+def _addresses(params: Sequence[torch.Tensor]) -> object:
+    asked = (torch.Tensor.data_ptr, operator.attrgetter("dtype"), torch.Tensor.stride)
+    return [list(map(ask, params)) for ask in asked]
+
+
+@dataclass(frozen=True)
+class _Home:
+    """Where the weights of one bucket lie."""
+
+    params: list[torch.nn.Parameter]
+    addresses: object
+    flats: list[_FlatWeights]
+    """With the evenly sharded dtype first."""
+    stored: list[torch.nn.Parameter]
+    """Those that have elements, and so a storage of their own."""
 
 
 class WeightBuffer:
@@ -47,9 +61,11 @@ class WeightBuffer:
         self._buffer = buffer
         self._comm = comm
         self._gathers = PendingGathers(comm.sequencer, inventory.device)
-        # By bucket, with the evenly sharded dtype first.
-        self._flats: dict[int, list[_FlatWeights]] = {}
-        self._homes: dict[int, list[object]] = {}
+        self._calls = CallGuards()
+        self._homes: dict[int, _Home] = {}
+        # By bucket: the parts that other ranks write when the slots of `_changed` are stepped.
+        self._stale: dict[int, list[torch.Tensor]] = {}
+        self._changed: frozenset[int] = frozenset()
         self._lone_users = 0
         # By slot: this rank's shard, flat.
         self.owned: dict[int, torch.Tensor] = {}
@@ -63,13 +79,18 @@ class WeightBuffer:
     def adopt(self) -> None:
         """Moves in the weights that are not here: new ones, and those whose `.data` was set."""
         self.await_gathers()
-        buckets = range(len(self._buffer.buckets))
-        away = [b for b in buckets if self._homes.get(b) != list(map(_address, self._params(b)))]
+        away = [bucket for bucket in range(len(self._buffer.buckets)) if self._is_away(bucket)]
         if away:
             self._inventory.check_unshared_memory(p for b in away for p in self._params(b))
+            self._stale = {}
         for bucket in away:
-            self._flats[bucket] = self._move_in(self._buffer.buckets[bucket])
-            self._homes[bucket] = list(map(_address, self._params(bucket)))
+            flats, params = self._move_in(self._buffer.buckets[bucket]), self._params(bucket)
+            stored = [param for param in params if param.numel() > 0]
+            self._homes[bucket] = _Home(params, _addresses(params), flats, stored)
+
+    def _is_away(self, bucket: int) -> bool:
+        home = self._homes.get(bucket)
+        return home is None or home.addresses != _addresses(home.params)
 
     def _move_in(self, bucket: BucketLayout) -> list[_FlatWeights]:
         by_dtype: dict[torch.dtype, dict[int, int]] = collections.defaultdict(dict)
@@ -111,45 +132,54 @@ class WeightBuffer:
             return
         order = self._in_forward_order(buckets)
         # These are small, and hold zeros meanwhile, which a reader could not tell from weights.
-        uneven = [weights for bucket in order for weights in self._flats[bucket][1:]]
+        uneven = [weights for bucket in order for weights in self._homes[bucket].flats[1:]]
         for handle in [weights.gather_unevenly(self._comm) for weights in uneven]:
             self._comm.sequencer.wait(handle)
-        gathers = []
-        for bucket in order:
-            if overlap:
-                self._poison(bucket, changed)
-            handle = self._comm.sequencer.gather_shards(self._flats[bucket][0].flat)
-            gathers.append(Gather(self._params(bucket), handle))
-        module = self._inventory.module()
-        unguarded = gathers
-        if overlap and module is not None:
-            unguarded = self._unguardable(gathers, module)
-        self._gathers.expect(gathers, unguarded, module)
+        module = self._inventory.module() if overlap else None
+        if module is not None:
+            self._calls.follow(module)
+        if overlap and changed != self._changed:
+            self._changed, self._stale = frozenset(changed), {}
+        homes = {bucket: self._homes[bucket] for bucket in order}
+        guarded = {b for b, home in homes.items() if module is not None and self._guardable(home)}
+        transfers = {}
+        for bucket, home in homes.items():
+            if bucket in guarded:
+                self._poison(bucket)
+            transfers[bucket] = self._comm.sequencer.gather_shards(home.flats[0].flat)
+        unguarded = []
+        for bucket, transfer in transfers.items():
+            launched, params = itertools.repeat(transfer).__next__, homes[bucket].params
+            if bucket in guarded:
+                self._gathers.expect(launched, params, self._calls.of(params))
+            else:
+                unguarded.append(self._gathers.expect(launched))
+        for gather in unguarded:
+            gather.finish()
 
-    def _poison(self, bucket: int, changed: set[int]) -> None:
-        """A reader that slips past the guards then finds NaN, not the last step's weights.
+    def _poison(self, bucket: int) -> None:
+        """A reader that slips past the guards then finds NaN, not the last step's weights."""
+        if bucket not in self._stale:
+            self._stale[bucket] = [part for part in self._stale_parts(bucket) if part.numel() > 0]
+        for part in self._stale[bucket]:
+            part.fill_(torch.nan)
 
-        Unchanged weights are spared: the gather rewrites the same bits, and a graph may read them.
-        """
-        layout, flat = self._buffer.buckets[bucket], self._flats[bucket][0].flat
+    def _stale_parts(self, bucket: int) -> Iterator[torch.Tensor]:
+        """Unchanged weights are spared: they get the same bits again, and a graph may read them."""
+        layout, flat = self._buffer.buckets[bucket], self._homes[bucket].flats[0].flat
         own_start, own_stop = layout.shard(self._comm.rank, self._comm.world)
         spans = zip(layout.slots, layout.offsets, (*layout.offsets[1:], layout.numel), strict=True)
-        for stale, run in itertools.groupby(spans, key=lambda span: span[0] in changed):
+        for stale, run in itertools.groupby(spans, key=lambda span: span[0] in self._changed):
             if stale:
                 bounds = [bound for _, *span in run for bound in span]
-                flat[bounds[0] : min(bounds[-1], own_start)].fill_(torch.nan)
-                flat[max(bounds[0], own_stop) : bounds[-1]].fill_(torch.nan)
+                yield flat[bounds[0] : min(bounds[-1], own_start)]
+                yield flat[max(bounds[0], own_stop) : bounds[-1]]
 
-    def _unguardable(self, gathers: Sequence[Gather], module: torch.nn.Module) -> list[Gather]:
+    def _guardable(self, home: _Home) -> bool:
         """No guard sees TorchScript, or another tensor over a weight, as in a kept state_dict()."""
-        scripts = (child for child in module.modules() if isinstance(child, torch.jit.ScriptModule))
-        scripted = {id(param) for script in scripts for param in script.parameters(recurse=False)}
-
-        def exposed(param: torch.Tensor) -> bool:
-            aliased = param.numel() > 0 and _torch.storage_use_count(param) > self._lone_users
-            return aliased or id(param) in scripted
-
-        return [gather for gather in gathers if any(map(exposed, gather.params))]
+        if self._calls.scripted and not self._calls.scripted.isdisjoint(map(id, home.params)):
+            return False
+        return max(_torch.storage_use_counts(home.stored), default=0) <= self._lone_users
 
     def _in_forward_order(self, buckets: Iterable[int]) -> list[int]:
         # All ranks launched the buckets of the last sync in the same order.

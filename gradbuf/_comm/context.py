@@ -131,6 +131,7 @@ class CommContext:
         # Those of `_owned` that a device's library runs.
         self._on_device: list[dist.ProcessGroup] = []
         self._monitor: StallMonitor | None = None
+        self.one_queue = False
         if group is None:
             self.sequencer = _C.Sequencer(device)
         else:
@@ -156,6 +157,7 @@ class CommContext:
         if can.waits_on_stream:
             self._on_device = self._owned[-1:] if on_cpus else list(self._owned)
         one_queue = rendezvous.first_problem("one" if communicators.shares_one_queue(can) else None)
+        self.one_queue = bool(one_queue)
         store = dist.PrefixStore("waiting", rendezvous.store)
         self._monitor = StallMonitor(store, self.rank, self.members, c10d.timeout(group))
         self.sequencer = _C.Sequencer(

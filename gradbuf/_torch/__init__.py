@@ -3,10 +3,11 @@
 Process groups are in c10d.py, and the functions of torch's that gradbuf replaces in patches.py.
 """
 
+import functools
 import inspect
 import operator
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,6 +24,10 @@ frame_compiler = _frames.get_eval_frame_callback
 # Module.__call__ looks here first, outside any compiled region, and a module's pickle omits it.
 COMPILED_CALL = "_compiled_call_impl"
 plain_call_of = operator.attrgetter("_call_impl")
+children_of = operator.attrgetter("_modules")
+own_params_of = operator.attrgetter("_parameters")
+# Takes a device's index, and skips the parsing that is most of the public function's time.
+current_stream_of = torch._C._accelerator_getStream
 
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 Future = torch._C.Future
@@ -48,6 +53,30 @@ def passed_over(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(recursive=False)(function))
 
 
+def _only_under_dynamo(decorated: _Function, plain: _Function) -> _Function:
+    """torch's decorators cost microseconds a call, also where nothing is being compiled."""
+    tracing = torch.compiler.is_dynamo_compiling
+
+    @functools.wraps(plain)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if tracing() or frame_compiler() is not None:
+            return decorated(*args, **kwargs)
+        return plain(*args, **kwargs)
+
+    skip_frames_of(choose)
+    return cast(_Function, choose)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """disable_dynamo() for a function that runs for each layer."""
+    return _only_under_dynamo(cast(_Function, disable_dynamo(function)), function)
+
+
+def passed_over_by_dynamo(function: _Function) -> _Function:
+    """passed_over() for a function that runs for each layer."""
+    return _only_under_dynamo(passed_over(function), function)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -68,6 +97,11 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def storage_use_count(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor))
+
+
+def storage_use_counts(tensors: Iterable[torch.Tensor]) -> Iterator[int]:
+    ids = map(operator.attrgetter("_cdata"), map(torch.Tensor.untyped_storage, tensors))
+    return map(torch._C._storage_Use_Count, ids)
 
 
 def map_plain_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:

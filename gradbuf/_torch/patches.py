@@ -63,6 +63,21 @@ def delay_backward_errors() -> None:
 
 
 @functools.cache
+def before_backwards(hook: Callable[[], None]) -> None:
+    """From now on, calls `hook` before each backward that accumulates gradients."""
+    run = torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def hook_first(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad", True):
+            hook()
+        return run(*args, **kwargs)
+
+    _torch.skip_frames_of(hook_first)
+    torch.autograd._engine_run_backward = hook_first
+
+
+@functools.cache
 def _extend_stages(stages: Any, hook: Callable[[torch.nn.Module], None]) -> None:
     perform_reduce_grad = stages.perform_reduce_grad
 

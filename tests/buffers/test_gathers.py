@@ -21,7 +21,7 @@ from support.ranks import on_ranks
 from support.stepping import BUILDERS, assert_identical, both_optimizers, fused
 from torch import nn
 
-from gradbuf._comm import pending_gathers
+from gradbuf._comm import weight_guards
 
 
 def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None):
@@ -40,8 +40,8 @@ def after_overlapped_step(rank, module, kind="fused", prepare=lambda model: None
 
 def in_flight(module):
     """Whether no reader has waited for each weight yet."""
-    found = (pending_gathers._gathers.get(id(param)) for param in module.parameters())
-    return [pair is not None and not pair[1].waited for pair in found]
+    found = (weight_guards.gather_of.get(id(param)) for param in module.parameters())
+    return [gather is not None and not gather.waited for gather in found]
 
 
 def saved_and_loaded(value):
@@ -148,6 +148,52 @@ def test_blocks_that_python_cannot_see_into(rank, style):
 
 
 @on_ranks(2)
+def test_the_guards_follow_a_model_that_changes_between_steps(rank):
+    results = []
+    for overlap in (False, True):
+        torch.manual_seed(0)
+        module = nn.Sequential(Block(), Block()).to(rank.device)
+        model = wrap(module, "late")
+        optimizer = fused(model.parameters(), shard=True, overlap_gather=overlap)
+        for step in range(4):
+            loss_of(model(batch(rank, step))).backward()
+            # torch calls no registration hook for any of these.
+            if step == 1:
+                reader = Opaque(WIDTH, WIDTH)
+                reader._parameters.update(module[1].inner._parameters)
+                module.insert(0, reader)
+            if step == 2:
+                compiled_in_place(module[1])
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(model(batch(rank)))
+    assert_identical(*results)
+
+
+@on_ranks(2)
+def test_a_finished_gather_leaves_no_guard_on_modules_that_were_not_called(rank):
+    model = wrap(Stack().to(rank.device), bucket_cap_mb=1)
+    optimizer = fused(model.parameters(), shard=True, overlap_gather=True)
+    loss_of(model(batch(rank))).backward()
+    optimizer.step()
+    assert all(layer._compiled_call_impl for layer in model.layers)
+    # On a GPU, the second read finds that the gather is over.
+    for _ in range(2):
+        model.layers[0].bias.sum().item()
+    assert not any(layer._compiled_call_impl for layer in model.layers)
+
+
+@on_ranks(2)
+def test_grad_is_read_and_written_without_a_wait(rank):
+    model, _ = after_overlapped_step(rank, Stack())
+    weight = model.layers[0].weight
+    weight.grad = grad = torch.ones(WIDTH, WIDTH, device=rank.device)
+    assert weight.grad is grad
+    del weight.grad
+    assert weight.grad is None and all(in_flight(model))
+
+
+@on_ranks(2)
 def test_deleting_the_wrapper_leaves_an_ordinary_model(rank):
     model, done = after_overlapped_step(rank, Stack())
     module = model.module
@@ -188,9 +234,9 @@ def test_a_reader_that_no_guard_sees_finds_nan_and_not_old_weights(rank):
 @on_ranks(2)
 def test_a_fork_and_a_second_wait_find_the_weights_whole(rank):
     model, done = after_overlapped_step(rank, Stack())
-    (gather, *_) = model._engine_group.dense.weights._gathers._pending
+    (gather, *_) = model._engine_group.dense.weights._gathers.unfinished()
     # As if Ctrl-C had come just after this wait.
-    model._engine_group.dense.comm.sequencer.wait(gather.handle)
+    model._engine_group.dense.comm.sequencer.wait(gather.transfer())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         if (child := os.fork()) == 0:

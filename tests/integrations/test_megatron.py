@@ -12,6 +12,7 @@ from support.oracle import Stack, batch, loss_of, normal_step
 from support.ranks import on_ranks
 from torch import nn
 
+from gradbuf._comm import CommContext
 from gradbuf._engine import registry
 
 POOL = "megatron"
@@ -108,6 +109,31 @@ OPTIONS = {
 def test_each_option_trains_as_under_core(rank, name):
     _, results = assert_trains_exactly_as_core(OPTIONS[name], steps=6 if name == "overflows" else 3)
     assert (results[0, -1] < 0) == (name == "overflows")
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("model", "launched"),
+    [(RECOMPUTED, [3, 6, 7, 9]), (EXPERTS, [3, 4, 5, 5])],
+    ids=["recomputed", "experts"],
+)
+def test_with_one_queue_the_gpt_gathers_in_stages(rank, model, launched):
+    """`launched`: after each layer's attention and MLP. Each matrix is a bucket."""
+    drop_earlier_wrappers()
+    recipe = gpt().Recipe(ddp=GATHER | {"bucket_size": 1000}, model=model, microbatches=1)
+    theirs = gpt().Run(gpt().CoreWrapper, recipe)
+    comm = CommContext.of(theirs.chunks[0].dp_cp_group, rank.device)
+    with mock.patch.object(comm, "one_queue", True):
+        run = gpt().Run(gpt().DistributedDataParallel, recipe)
+    gathers, seen = run.chunks[0]._gathers, []
+    for layer in run.chunks[0].module.decoder.layers:
+        for part in (layer.self_attention.core_attention, layer.mlp):
+            part.register_forward_hook(lambda *_: seen.append(len(gathers.launches.transfers)))
+    assert run.step(0) == theirs.step(0)
+    seen.clear()
+    assert run.step(1) == theirs.step(1)
+    assert seen[:4] == launched
+    assert torch.equal(run.weights(), theirs.weights())
 
 
 SPLITS = {

@@ -1,5 +1,6 @@
-"""The wrapper for Megatron Core on an accelerator, where start_grad_sync() has its own stream."""
+"""The wrapper for Megatron Core on an accelerator: its side stream, and its one hardware queue."""
 
+import contextlib
 import types
 
 import pytest
@@ -7,24 +8,32 @@ import simulator
 import torch
 import torch.distributed as dist
 from support.main_grad_only import MainGradTwins
-from support.oracle import Stack, batch, loss_of
+from support.oracle import WIDTH, Stack, batch, loss_of
 from support.ranks import on_ranks
+from torch import nn
 
 POOL = "megatron"
+ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 pytestmark = [pytest.mark.sim, pytest.mark.heavy]
 
 
-def core_wrapper(module):
-    from megatron.core import distributed, process_groups_config, transformer
-
-    from gradbuf.integrations import megatron
+def config_and_groups():
+    from megatron.core import process_groups_config, transformer
 
     data, alone = dist.group.WORLD, types.SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     groups = process_groups_config.ProcessGroupCollection(
         dp=data, dp_cp=data, expt_dp=data, tp=alone, pp=alone, ep=alone
     )
-    config = transformer.TransformerConfig(num_layers=1, num_attention_heads=1)
-    ddp_config = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    return transformer.TransformerConfig(num_layers=1, num_attention_heads=1), groups
+
+
+def core_wrapper(module, **options):
+    from megatron.core import distributed
+
+    from gradbuf.integrations import megatron
+
+    config, groups = config_and_groups()
+    ddp_config = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
     return megatron.DistributedDataParallel(config, ddp_config, module, pg_collection=groups)
 
 
@@ -60,3 +69,137 @@ def test_the_side_stream_is_awaited_when_there_is_nothing_left_to_finish(rank):
     model.start_grad_sync()
     model.finish_grad_sync()
     rank.assert_same_everywhere([param.main_grad.clone() for param in model.parameters()])
+
+
+class Layer(nn.Linear):
+    def __init__(self, **_):
+        super().__init__(WIDTH, WIDTH)
+        self.inside = lambda: None
+
+    def forward(self, hidden_states, **_):
+        self.inside()
+        return super().forward(hidden_states).tanh(), None
+
+
+class Decoder(nn.Module):
+    """Core's block of six layers. With `first` and `output_layer`, there are eight buckets."""
+
+    def __init__(self):
+        from megatron.core.transformer import spec_utils, transformer_block
+
+        super().__init__()
+        config, groups = config_and_groups()
+        layers = transformer_block.TransformerBlockSubmodules([spec_utils.ModuleSpec(Layer)] * 6)
+        self.block = transformer_block.TransformerBlock(config, layers, pg_collection=groups)
+        self.output_layer = nn.Linear(WIDTH, WIDTH)
+        self.first = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, route=range(6)):
+        layers, x = self.block.layers, self.first(x)
+        self.block.layers = nn.ModuleList(layers[index] for index in route)
+        try:
+            return self.output_layer(self.block(x, None))
+        finally:
+            self.block.layers = layers
+
+
+class Staged:
+    """A model whose steps set all weights to a known value."""
+
+    def __init__(self, rank):
+        self.rank, self.module, self.value = rank, Decoder().to(rank.device), 0
+        options = ("overlap_grad_reduce", "use_distributed_optimizer", "overlap_param_gather")
+        self.model = core_wrapper(self.module, **dict.fromkeys(options, True), bucket_size=72)
+        self.layers = list(self.module.block.layers)
+        self._backend = self.model._engine_group.dense.comm.buckets._get_backend(rank.device)
+        self.model.finish_grad_sync()
+
+    def step(self):
+        self.value += 1 / 64
+        for bucket in self.model.buffers[0].buckets:
+            bucket.param_data.view(2, -1)[self.rank.index].fill_(self.value)
+        self.model.zero_grad_buffer()
+        self._before = self._backend._get_sequence_number_for_group()
+
+    def launched(self):
+        return self._backend._get_sequence_number_for_group() - self._before
+
+    def check(self, output, x, depth):
+        weight = torch.full((WIDTH, WIDTH), self.value, device=x.device)
+        for index in range(depth + 2):
+            x = nn.functional.linear(x, weight, weight[0])
+            x = x.tanh() if 0 < index <= depth else x
+        assert torch.equal(output, x)
+
+
+@on_ranks(2)
+def test_gathers_are_launched_by_place_whichever_layers_a_rank_skips(rank):
+    staged, x, ones = Staged(rank), batch(rank), torch.ones(1, device=rank.device)
+    seen = {}
+
+    def inside(index):
+        seen[index] = staged.launched()
+        if index in (2, 4):
+            dist.all_reduce(ones)
+
+    for index, layer in enumerate(staged.layers):
+        layer.inside = lambda index=index: inside(index)
+    for routes in [(range(6), range(6)), ([0, 1, 2, 4], [2, 3, 4, 5]), ([2, 4], [1, 2, 4])]:
+        staged.step()
+        seen.clear()
+        output = staged.model(x, routes[rank.index])
+        # Those of `first` and of the layers so far, and one more.
+        assert seen == {index: index + 3 for index in routes[rank.index]}
+        assert staged.launched() == 8
+        dist.all_reduce(ones)
+        loss_of(output).backward()
+        staged.model.finish_grad_sync()
+        staged.check(output, x, len(routes[rank.index]))
+
+
+@on_ranks(2)
+def test_staged_gathers_stay_matched_when_a_rank_leaves_the_usual_path(rank):
+    staged, x = Staged(rank), batch(rank)
+    model, layers = staged.model, staged.layers
+
+    def read_ahead():
+        side = torch.Stream(rank.device)
+        with side:
+            assert (layers[4].weight == staged.value).all()
+        assert staged.launched() == 6
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def nested_backward():
+        with torch.enable_grad():
+            layers[0].weight.sum().backward()
+
+    events = [read_ahead, interrupt, nested_backward, "no forward", "abort"]
+    for event in events:
+        staged.step()
+        odd = rank.index == 1
+        layers[1].inside = event if odd and callable(event) else lambda: None
+        with pytest.warns(match="aborted") if event == "abort" else contextlib.nullcontext():
+            if odd and event is interrupt:
+                with pytest.raises(KeyboardInterrupt):
+                    model(x)
+                assert staged.launched() == 8
+            elif odd and event == "abort":
+                model.abort_step()
+            elif callable(event) or not odd:
+                output = model(x)
+                loss_of(output).backward()
+                staged.check(output, x, 6)
+            model.finish_grad_sync()
+        assert all((param == staged.value).all() for param in model.parameters())
+
+
+@on_ranks(2)
+def test_models_that_start_together_are_not_staged(rank):
+    both, ones = [Staged(rank), Staged(rank)], torch.ones(1, device=rank.device)
+    both[0].layers[1].inside = lambda: dist.all_reduce(ones)
+    for staged in both:
+        staged.step()
+    for staged in both[:: 1 - 2 * rank.index]:
+        staged.check(staged.model(batch(rank)), batch(rank), 6)

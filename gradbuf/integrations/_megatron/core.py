@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradbuf import _torch
 from gradbuf._buffers import Inventory, all_names, expert_names
 from gradbuf._ddp import arguments
 from gradbuf._engine import Settings, creation
@@ -182,6 +183,14 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
             yield
         finally:
             self._allow_sync(before)
+
+    @_torch.passed_over
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        try:
+            self._gathers.forward_begins()
+            return super().forward(*inputs, **kwargs)
+        finally:
+            self._gathers.forward_ends()
 
     def zero_grad_buffer(self) -> None:
         super().zero_grad_buffer()
