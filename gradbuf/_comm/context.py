@@ -135,6 +135,7 @@ class CommContext:
         self.on_device = False
         self._placement: nodes.Placement | None = None
         self._nodes_connected = False
+        self.one_queue = False
         if group is None:
             self.sequencer = _C.Sequencer(device)
         else:
@@ -161,6 +162,7 @@ class CommContext:
         if self.on_device:
             self._on_device = self._owned[-1:] if on_cpus else list(self._owned)
         one_queue = rendezvous.first_problem("one" if communicators.shares_one_queue(can) else None)
+        self.one_queue = bool(one_queue)
         store = dist.PrefixStore("waiting", rendezvous.store)
         self._monitor = StallMonitor(store, self.rank, self.members, c10d.timeout(group))
         self.sequencer = _C.Sequencer(
