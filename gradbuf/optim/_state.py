@@ -24,7 +24,7 @@ EXTRAS = "gradbuf"
 VERSION = 2
 # Counters of torch's optimizers, which have the shape of a parameter that has no dimensions.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-_SHARD_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
+SHARD_KEY = re.compile(r"(.*)@(\d+):(\d+)@([\d,]*)")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def with_plain_keys(state: State, param: torch.Tensor) -> tuple[State, Shard | N
 
 
 def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
-    if not isinstance(key, str) or not (match := _SHARD_KEY.fullmatch(key)):
+    if not isinstance(key, str) or not (match := SHARD_KEY.fullmatch(key)):
         return key, None
     key, start, stop, order = match.groups()
     dims = tuple(int(dim) for dim in order.split(",") if dim)

@@ -20,7 +20,7 @@ from gradbuf._comm import Rendezvous, meet
 from gradbuf._engine import Engine
 from gradbuf._errors import warn
 from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
-from gradbuf.optim import _fingerprint, _inner, _old_shards, _state
+from gradbuf.optim import _dcp_shards, _fingerprint, _inner, _old_shards, _state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
@@ -83,6 +83,8 @@ class StoredOptimizer(torch.optim.Optimizer):
         return saved
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
+        if self._binding.held:
+            _dcp_shards.extend_load_plans()
         for index, param in enumerate(self._binding.params()):
             if state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.

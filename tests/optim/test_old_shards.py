@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.oracle import wrap
 from support.ranks import on_ranks
 from support.stepping import BUILDERS, assert_identical, both_optimizers, snapshot
@@ -60,3 +61,20 @@ def test_what_cannot_be_moved_is_refused_and_changes_nothing(rank):
     with pytest.raises(ValueError, match=r"block_scales.*bucket_cap_mb=25"):
         new[1].load_state_dict(everyones[rank.index])
     assert_identical(snapshot(*new), before)
+
+
+@on_ranks(2)
+@both_optimizers
+def test_torchs_checkpoint_reads_it_under_the_default_buckets(rank, kind, tmp_path):
+    old, new = build(rank, kind, 25), build(rank, kind, None)
+    step(rank, *old, 0), step(rank, *new, 2)
+    dcp.save({"model": old[0], "optimizer": format_1(old[1])}, checkpoint_id=tmp_path / "whole")
+    dcp.load({"model": new[0], "optimizer": new[1]}, checkpoint_id=tmp_path / "whole")
+    for pair in (old, new):
+        step(rank, *pair, 1)
+    assert_identical(snapshot(*new), snapshot(*old))
+
+    one_ranks = format_1(old[1]) if rank.index == 0 else {}
+    dcp.save({"optimizer": one_ranks}, checkpoint_id=tmp_path / "half")
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"optimizer": new[1]}, checkpoint_id=tmp_path / "half")
