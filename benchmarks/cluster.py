@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from results import Row, Table
 
 from gradbuf._buffers import BucketCaps, BucketLayout, DefaultLayout, Layout
 from gradbuf._comm.nodes import Placement
@@ -122,28 +123,37 @@ def wire_ratio(ranks: int, sharded: bool, node_first: bool = True) -> float:
     return placement.bytes_leaving(True, sharded) / placement.bytes_leaving(False, sharded)
 
 
-def bucket_table() -> Iterator[str]:
-    yield "MODELLED time in the collectives of a sharded step (target: 1.0 of Core's sizes)"
-    columns = ("buckets", "ms", "ratio", "last, ms", "exposed, ms")
-    yield f"{'model':<13}{'ranks':>6}  {'layout':<17}" + "".join(f"{c:>12}" for c in columns)
+def _bucket_rows(numels: Sequence[int], ranks: int) -> Iterator[Row]:
+    steps = {name: step(layout, numels, ranks) for name, layout in layouts(ranks).items()}
+    for name, one in steps.items():
+        figures = {
+            "buckets": one.buckets,
+            "ms": one.collectives_ms,
+            "ratio": one.collectives_ms / steps["Core's sizes"].collectives_ms,
+            "last bucket, ms": one.last_bucket_ms,
+            "exposed, ms": one.exposed_ms,
+        }
+        yield Row(f"{ranks:,} ranks, {name}", figures=figures)
+
+
+def _wire_row(ranks: int) -> Row:
+    figures = {
+        name + suffix: wire_ratio(ranks, sharded, node_first)
+        for suffix, node_first in (("", True), (", flat", False))
+        for name, sharded in (("unsharded", False), ("sharded", True))
+    }
+    return Row(f"{ranks:,} ranks", figures=figures)
+
+
+def tables() -> Iterator[Table]:
     for model, numels in MODELS.items():
-        for ranks in RANKS:
-            steps = {name: step(layout, numels, ranks) for name, layout in layouts(ranks).items()}
-            for name, s in steps.items():
-                ratio = s.collectives_ms / steps["Core's sizes"].collectives_ms
-                yield (
-                    f"{model:<13}{ranks:>6}  {name:<17}{s.buckets:>12}{s.collectives_ms:>12.1f}"
-                    f"{ratio:>12.2f}{s.last_bucket_ms:>12.1f}{s.exposed_ms:>12.1f}"
-                )
-
-
-def wire_table() -> Iterator[str]:
-    yield f"MODELLED bytes that leave a node of {RANKS_PER_NODE}, 16 bits over fp32 (target: 0.55)"
-    yield f"{'ranks':>6}{'unsharded':>12}{'sharded':>12}   without the sum within the node"
-    for ranks in RANKS:
-        ratios = (wire_ratio(ranks, s, first) for first in (True, False) for s in (False, True))
-        yield f"{ranks:>6}" + "".join(f"{ratio:>12.2f}" for ratio in ratios)
+        rows = [row for ranks in RANKS for row in _bucket_rows(numels, ranks)]
+        title = f"MODELLED time in the collectives of a sharded step of {model}"
+        yield Table("cluster", title, rows, note="The ratio's target is 1.0.")
+    title = f"MODELLED bytes that leave a node of {RANKS_PER_NODE}, 16 bits over fp32"
+    note = "The target is 0.55. Flat is without the sum within the node."
+    yield Table("cluster", title, list(map(_wire_row, RANKS)), note=note)
 
 
 if __name__ == "__main__":
-    print(*bucket_table(), "", *wire_table(), sep="\n")
+    print(*tables(), sep="\n\n")

@@ -29,6 +29,7 @@ from results import Row, Table
 from timing import Setting
 
 PACKAGES = ("torch", "triton", "megatron-core", "deepspeed", "fairscale")
+SIMULATOR = Path(__file__).parents[1] / "tests" / "simulator"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -117,6 +118,8 @@ def with_own_ranks(arguments: argparse.Namespace) -> Iterator[Table]:
         ranks = min(case.ranks, 4) if arguments.small else case.ranks
         ranks = ranks if cpu else min(ranks, torch.accelerator.device_count())
         command = [__file__, name, *options, *["--cpu"] * cpu]
+        if case.simulated:
+            ranks, command = case.ranks, [str(SIMULATOR), __file__, name, *options]
         yield from launch.run_ranks(command, ranks, case.slow_link, arguments.out / f"{name}.log")
 
 

@@ -5,10 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import cluster
 from results import Table
 from timing import Setting
 
-from cases import footprint, gpt2, gradient_path, growth, kernels, optimizer, timeline, whole_steps
+from cases import (
+    footprint,
+    gpt2,
+    gradient_path,
+    growth,
+    kernels,
+    optimizer,
+    step_costs,
+    timeline,
+    whole_steps,
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,8 @@ class Case:
     ranks: int
     """Unless torchrun has started them."""
     slow_link: bool = False
+    simulated: bool = False
+    """Whether its own ranks run on the simulated device."""
 
 
 CASES = {
@@ -34,6 +47,8 @@ CASES = {
     "kernels": Case(kernels.against_a_copy, 1),
     "memory": Case(footprint.peak_memory, 2),
     "counts": Case(footprint.counts, 2),
+    "step-costs": Case(step_costs.count, 2, simulated=True),
     "growth": Case(growth.with_tensors, 1),
     "agreement": Case(growth.agreement, 16),
+    "cluster": Case(lambda _: cluster.tables(), 1),
 }

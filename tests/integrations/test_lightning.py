@@ -40,7 +40,14 @@ def test_accumulation_and_clipping(rank, optimizer, clip):
     options = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": clip}
     # The last step has one batch.
     options |= {"accumulate_grad_batches": 2, "batches": range(2 * m.STEPS - 1)}
-    t.compare(rank, t.Automatic, optimizer, m.ROUNDING, **options)
+
+    class Counting(t.Automatic):
+        def on_train_end(self):
+            if isinstance(self.trainer.model, gradbuf.DistributedDataParallel):
+                barriers = self.trainer.model._engine_group.dense.reducer.barriers
+                assert barriers == m.STEPS * (1 if optimizer == "stock" else 2)
+
+    t.compare(rank, Counting, optimizer, m.ROUNDING, **options)
 
 
 @on_ranks(2)

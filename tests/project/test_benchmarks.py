@@ -48,7 +48,7 @@ def outcomes(table):
 
 def test_the_cases_run_under_torchrun(tmp_path):
     cases = "tiny accumulate skipped timeline optimizer gpt2 slow-link kernels counts growth"
-    cases += " tiny-steps microbatches agreement"
+    cases += " tiny-steps microbatches agreement step-costs cluster"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = bench(tmp_path, *cases.split(), "memory", launcher=torchrun)
@@ -63,6 +63,8 @@ def test_the_cases_run_under_torchrun(tmp_path):
     lanes = [span["lane"] for span in tables["timeline"]["timelines"]["gradbuf"]]
     assert (lanes.count("backward"), lanes.count("collective")) == (24, 3)
     assert tables["counts"]["rows"][0]["figures"] == {"launches": 1, "collectives": 3}
+    waits = [row["figures"]["agreements waited for"] for row in tables["step-costs"]["rows"]]
+    assert waits == [2, 2, 2, 2, 2, 3]
     assert {plot.name for plot in tmp_path.glob("*.png")} == {"ratios.png", "timeline.png"}
 
 
@@ -118,4 +120,3 @@ def test_the_model_of_a_cluster_meets_its_targets(monkeypatch):
             layouts = cluster.layouts(ranks).values()
             ours, cores, _ = (cluster.step(one, cluster.MODELS[model], ranks) for one in layouts)
             assert 1 < ours.buckets <= cores.buckets
-    assert all(cluster.bucket_table()) and all(cluster.wire_table())

@@ -9,10 +9,12 @@ import os
 import sys
 from pathlib import Path
 
-from simulator import build
-
 
 def main() -> None:
+    # For `python tests/simulator`, which needs no PYTHONPATH.
+    sys.path[0] = str(Path(__file__).parents[1])
+    from simulator import build
+
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     build.load()
