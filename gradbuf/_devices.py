@@ -28,6 +28,12 @@ def event_now(device: torch.device) -> torch.Event | None:
     return None if stream is None else stream.record_event()
 
 
+def retain_for_current_stream(tensor: torch.Tensor) -> None:
+    """Keeps its memory from being reused under this stream's work, if another allocated it."""
+    if (stream := current_stream(tensor.device)) is not None:
+        tensor.record_stream(stream)
+
+
 def name_of(device: torch.device) -> str:
     ask = getattr(torch.get_device_module(device), "get_device_name", str)
     return str(ask(device))

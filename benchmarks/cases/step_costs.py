@@ -13,7 +13,6 @@ from torch import nn
 
 import gradbuf
 from gradbuf.integrations import _routing
-from gradbuf.optim._interface import gradients_of
 
 
 def _mixed(params: Any, **options: Any) -> Any:
@@ -21,9 +20,8 @@ def _mixed(params: Any, **options: Any) -> Any:
 
 
 def _clip_as_an_adapter(optimizer: Any, step_follows: bool = False) -> None:
-    if step_follows:
-        gradients_of(optimizer).expect_step()
-    _routing.clip_by_norm([optimizer], optimizer.param_groups[0]["params"], 1.0)
+    with _routing.clipping([optimizer], step_follows):
+        _routing.clip_by_norm([optimizer], optimizer.param_groups[0]["params"], 1.0)
 
 
 def _costs(
@@ -60,11 +58,10 @@ def count(setting: Setting) -> Iterator[Table]:
         "AdamW, sharded": [functools.partial(scaled, shard=True)],
         "MixedPrecisionOptimizer": [functools.partial(_mixed, loss_scale="dynamic")],
         "clipped as by a Trainer": [
-            gradbuf.optim.AdamW,
+            scaled,
             functools.partial(_clip_as_an_adapter, step_follows=True),
         ],
-        "clipped as by Accelerate, with a loss scale": [scaled, _clip_as_an_adapter],
-        "the same without a loss scale": [gradbuf.optim.AdamW, _clip_as_an_adapter],
+        "clipped as by Accelerate or Fabric": [scaled, _clip_as_an_adapter],
     }
     rows = [Row(name, True, figures=_costs(setting.device, *way)) for name, way in ways.items()]
     note = "Operations and reads are those of step() without gathers, on the simulator only."

@@ -1,6 +1,8 @@
 // Binds the sequencer.
 #pragma once
 
+#include <future>
+
 #include "python/callbacks.h"
 #include "sync/sequencer.h"
 
@@ -23,7 +25,20 @@ inline auto collective(Handle (Communicator::*method)(const at::Tensor&, Among))
   };
 }
 
+// NCCL's abort may wait for the device, and so for a kernel that only another's abort ends. This is
+// not in Python, which can start no thread at exit.
+inline void abort_together(const std::vector<Group>& groups) {
+  std::vector<std::future<void>> aborts;
+  for (const Group& group : groups) {
+    aborts.push_back(std::async(std::launch::async, [&group] { group->abort(); }));
+  }
+  for (auto& abort : aborts) {
+    abort.get();
+  }
+}
+
 inline void bind_sequencer(py::module_& module) {
+  module.def("abort_together", &abort_together, WithoutGil());
   module.def("await_failed_tasks", &await_failed_tasks, WithoutGil());
   py::class_<Handle>(module, "Transfer", py::module_local());
   py::class_<Abilities>(module, "Abilities", py::module_local())

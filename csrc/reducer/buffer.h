@@ -18,6 +18,8 @@ struct Param {
   Bucket* bucket = nullptr;
   // The number of the last backward that reached it.
   int64_t last_backward = 0;
+  // The arriving gradient must be read before backward goes on.
+  bool gradient_is_borrowed = false;
 };
 
 struct Buffer {

@@ -34,6 +34,7 @@ Bucket* Pass::accumulate(
   Slot& slot = *param.slot;
   Bucket* const bucket = param.bucket;
   const bool late = bucket && bucket->launched();
+  const bool borrowed = std::exchange(param.gradient_is_borrowed, false);
   queue_.follow_current_stream();
   at::Tensor grad = offered ? slot.adopt(*offered) : slot.unhide_grad();
   TORCH_CHECK(
@@ -58,13 +59,13 @@ Bucket* Pass::accumulate(
     param.forecast.was_late();
     slot.hold_late(grad, queue_);
   } else if (grad.defined()) {
-    slot.accumulate(grad, bucket ? divisor() : 1, kind == Kind::kLocal, queue_);
+    slot.accumulate(grad, bucket ? divisor() : 1, kind == Kind::kLocal && !borrowed, queue_);
   }
 
   const Wait before = param.forecast.wait();
   param.forecast.fire(running_task() == opening_task_);
   if (!bucket || (slot.direct && param.forecast.wait() != Wait::kNo) ||
-      (slot.ever_written_directly && grad.defined())) {
+      ((slot.ever_written_directly || borrowed) && grad.defined())) {
     // A layer's next write may be on another stream, which does not know of our queue.
     queue_.flush();
   }

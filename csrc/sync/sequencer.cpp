@@ -49,6 +49,8 @@ void Sequencer::on(GradEvent event, Member& member, size_t index) {
   Param& param = member.buffer.params[index];
   if (event == GradEvent::kUnhookedNode) {
     member.hook_parameters();
+  } else if (event == GradEvent::kSharedMemory) {
+    param.gradient_is_borrowed = true;
   } else if (event == GradEvent::kBeforeAccumulate) {
     enter_backward(member);
     if (param.slot->sum.allocated()) {

@@ -157,8 +157,29 @@ bool Sync::launch_what_is_ready() {
       standings_.push_back(roster_.members[i]->describe(agreement_->section(i), reason));
     }
     closing_ = comm_.maximum(agreement_->message());
+    // There is no seeing when this one arrives, and so whether a roll call is due.
+    if (!closing_->works.empty() && !closing_->pollable) {
+      start_roll_call();
+    }
+  }
+  // Not only in close(): a rank may wait for it before it comes to the sync of another group.
+  if (closing_ && !agreed_ && comm_.succeeded(*closing_)) {
+    read_agreement();
   }
   return opening_in_flight_ || next_ < plan_.size() || comm_.busy();
+}
+
+void Sync::read_agreement() {
+  agreement_->receive(comm_.wait(*closing_));
+  agreed_ = true;
+  if (!roll_call_ && agreement_->needs_roll_call()) {
+    start_roll_call();
+  }
+}
+
+void Sync::start_roll_call() {
+  roll_call_.emplace(comm_.rank(), comm_.world(), reason, standings_);
+  roll_call_in_flight_ = comm_.maximum(roll_call_->message());
 }
 
 // Buckets that had a gradient trade places among themselves, and the others stay where they are.
@@ -240,10 +261,12 @@ Sync::Outcome Sync::close(const Communicator::Meanwhile& serve_others) {
         [this](size_t i) { return opening_->wrapper(i).life && !opening_->any_went_ahead(); });
     return {/*peers_in_backward=*/false, opening_->any_joined()};
   }
-  agreement_->receive(comm_.wait(*closing_, serve_all));
-  if (agreement_->needs_roll_call()) {
-    roll_call_.emplace(comm_.rank(), comm_.world(), reason, standings_);
-    roll_call_->receive(comm_.wait(comm_.maximum(roll_call_->message()), serve_all));
+  comm_.wait(*closing_, serve_all);
+  if (!agreed_) {
+    read_agreement();
+  }
+  if (roll_call_) {
+    roll_call_->receive(comm_.wait(*roll_call_in_flight_, serve_all));
   }
   Outcome outcome = finalize();
   end_passes();

@@ -16,7 +16,8 @@
 // A finish may *seal* the group: until the optimizer's step, no rank is to have new gradients. The
 // step then sends its opening message and does not wait for it. So that a rank that breaks the seal
 // cannot have its buckets paired with the step's collectives, it launches none before it has read
-// that message, and it raises if any rank has gone ahead.
+// that message, and it raises if any rank has gone ahead. A finish that keeps the seal sends
+// nothing at all, so none of the user's code may run between it and the one that sealed.
 #pragma once
 
 #include "sync/opening.h"
@@ -70,6 +71,8 @@ class Sync {
  private:
   void schedule(const std::vector<Member*>& members, bool in_backward);
   void read_opening(bool in_backward);
+  void read_agreement();
+  void start_roll_call();
   void launch_next(Bucket::State when);
   void free_scratch(bool may_wait);
   Outcome finalize();
@@ -93,9 +96,11 @@ class Sync {
   std::optional<Handle> opening_in_flight_;
   std::optional<Agreement> agreement_;
   std::optional<Handle> closing_;
+  bool agreed_ = false;
   // This rank's, by wrapper.
   std::vector<Standing> standings_;
   std::optional<RollCall> roll_call_;
+  std::optional<Handle> roll_call_in_flight_;
   std::shared_ptr<Stopwatch> exposed_;
 };
 

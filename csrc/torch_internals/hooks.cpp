@@ -43,6 +43,10 @@ struct BeforeAccumulate final : torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& grads) override {
     bypassed = nullptr;
     if (const auto receiver = listener.lock()) {
+      // AccumulateGrad copies a gradient that has other users, but not a view of one.
+      if (grads[0].defined() && shares_memory(grads[0]) && has_no_other_user(grads[0], 1)) {
+        receiver->on(GradEvent::kSharedMemory, slot);
+      }
       if (only_hands_over(grads[0]) && receiver->take(slot, grads[0])) {
         bypassed = node;
         return variable_list(1);

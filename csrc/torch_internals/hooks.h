@@ -12,6 +12,7 @@ namespace gradbuf {
 enum class GradEvent {
   kOutput,       // backward has reached an output of the wrapper
   kUnhookedNode, // a parameter has a new AccumulateGrad node, which is about to run
+  kSharedMemory, // the gradient that comes next lies in memory that someone else may write
   kBeforeAccumulate,
   kAfterAccumulate,
   kAfterAccumulateNothing, // the node ran with an undefined gradient

@@ -32,6 +32,14 @@ inline bool has_no_other_user(const at::Tensor& tensor, size_t references) {
   return torch::autograd::impl::is_tensor_stealable(tensor, references);
 }
 
+// Whether a tensor other than this one, and a base that only it refers to, has its memory.
+inline bool shares_memory(const at::Tensor& tensor) {
+  const size_t owners = tensor.has_storage() ? tensor.storage().use_count() : 1;
+  return owners > 1 &&
+      !(owners == 2 && tensor.is_view() &&
+        has_no_other_user(static_cast<const at::Tensor&>(tensor._base()), 1));
+}
+
 // Whether its values are what its memory holds.
 inline bool is_plain_memory(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.has_storage() && !tensor.is_neg() &&

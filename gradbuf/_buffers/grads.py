@@ -60,6 +60,12 @@ class GradBuffer:
         inside = (0 <= tensor.data_ptr() - s.data_ptr() < s.nbytes for s in self.segments)
         return tensor.layout == torch.strided and any(inside)
 
+    def is_cut_as_by(self, layout: Layout) -> bool:
+        """The same on all ranks."""
+        slots = ([slot for bucket in plan for slot in bucket.slots] for plan in self._plans)
+        segments = ({slot: self._entries[slot].param for slot in sorted(own)} for own in slots)
+        return self._plans == [layout.plan(params, self._world) for params in segments]
+
     def allocate(self, slots: Sequence[int]) -> None:
         plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
         segment = self._new_segment(plan)

@@ -24,6 +24,7 @@ _SMALLEST_TAPERED_CAP = 1 * _NUMEL_PER_MIB
 # chosen with the model in benchmarks/cluster.py.
 _SMALLEST_CAP_PER_RANK = 3 * _NUMEL_PER_MIB // 2
 _CAP_PER_RANK = 10 * _NUMEL_PER_MIB
+_LARGEST_COPIED_CAP = 1024 * _NUMEL_PER_MIB
 # On a device, a bucket may be this many times all that follow it.
 _DEVICE_TAPER = 3
 # A bucket that fills less of its cap joins the next.
@@ -71,18 +72,24 @@ class DefaultLayout:
 
     on_device: bool = False
     """Whether a device's library, such as NCCL, reduces them."""
+    copied: bool = False
+    """Whether a bucket in flight takes its size again in temporary memory."""
 
     def describe(self) -> str:
         return "bucket_cap_mb=None"
 
     def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
         numels = {slot: param.numel() for slot, param in params.items()}
-        cap = _DEFAULT_CAP_MB * _NUMEL_PER_MIB
+        cap, total = _DEFAULT_CAP_MB * _NUMEL_PER_MIB, pack(numels)[1]
         if self.on_device:
-            cap, first = max(cap, _CAP_PER_RANK * world), next(iter(numels.values()), 0)
-            cap_after = functools.partial(_tapered_on_device, cap, world, first)
+            # However many the ranks, a model that is not small has buckets to overlap.
+            smallest = min(_SMALLEST_CAP_PER_RANK * world, max(cap, total // 3))
+            cap = max(cap, _CAP_PER_RANK * world)
+            cap = min(cap, _LARGEST_COPIED_CAP) if self.copied else cap
+            first = next(iter(numels.values()), 0)
+            cap_after = functools.partial(_tapered_on_device, cap, smallest, first)
         else:
-            cap_after = functools.partial(_tapered, cap, pack(numels)[1])
+            cap_after = functools.partial(_tapered, cap, total)
         groups = _join_small(_group(numels, numels, cap_after), numels, cap_after)
         return _lay_out([group[::-1] for group in groups][::-1], numels, world)
 
@@ -118,13 +125,12 @@ def _tapered(cap: int, total: int, later: int) -> int:
     return min(cap, max(_SMALLEST_TAPERED_CAP, min(later, (total - later) * 3 // 4)))
 
 
-def _tapered_on_device(cap: int, world: int, first: int, later: int) -> int:
+def _tapered_on_device(cap: int, smallest: int, first: int, later: int) -> int:
     """As _tapered(), where each further bucket costs a ring's latency and bytes cost little.
 
     `first` is the size of the first parameter. One that is too large for the last bucket is usually
     an embedding, whose backward takes no time and so hides nothing.
     """
-    smallest = _SMALLEST_CAP_PER_RANK * world
     hiding = later - first if first > smallest else later
     return min(cap, max(smallest, _DEVICE_TAPER * hiding))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -81,6 +81,12 @@ class CallGuard:
 _put_back = _torch.hidden_from_dynamo(weight_guards.put_back)
 
 
+def _params_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """Not by parameters(), which a subclass may override."""
+    found = (param for module in modules for param in _torch.own_params_of(module).values())
+    return list({id(param): param for param in found if param is not None}.values())
+
+
 def _is_compiled(module: nn.Module) -> bool:
     found = module.__dict__.get(COMPILED_CALL)
     return (found.replaced if type(found) is CallGuard else found) is not None
@@ -126,7 +132,7 @@ class CallGuards:
         seen.add(id(module))
         # Its children are run without a call of theirs that Python sees.
         opaque = "_orig_mod" in _torch.children_of(module) or _is_compiled(module)
-        guard = CallGuard(module, list(module.parameters(recurse=opaque)), opaque)
+        guard = CallGuard(module, _params_of(module.modules() if opaque else [module]), opaque)
         for param in guard.ids:
             self._by_param.setdefault(param, []).append(guard)
         for child in () if opaque else module.children():

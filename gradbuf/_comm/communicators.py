@@ -74,3 +74,14 @@ def new_like(
     with _devices.made_current(device):
         group.allreduce([torch.zeros(1, device=device)]).wait()
     return group
+
+
+def end(groups: Sequence[dist.ProcessGroup], collectively: bool) -> None:
+    """Ends communicators of a device's library. `collectively`: all of their ranks do, now."""
+    if collectively:
+        for group in groups:
+            group.shutdown()
+    else:
+        _C.abort_together(groups)
+    for group in groups:
+        c10d.forget(group)

@@ -274,16 +274,14 @@ class CommContext:
         with contextlib.suppress(RuntimeError):
             pending_gathers.finish_gathers(self.sequencer)
         matched, remaining = self._disconnect()
-        for group in remaining:
-            c10d.end(group, together=matched)
+        communicators.end(remaining, collectively=matched)
 
     def abort(self) -> None:
         """From any thread. Makes one that waits in a sync raise."""
         assert self._monitor is not None
         self._monitor.aborted = True
         remaining, self._on_device = self._on_device, []
-        for group in remaining:
-            c10d.end(group, together=False)
+        communicators.end(remaining, collectively=False)
 
     def disconnect_soon(self) -> None:
         """A thread that waits in a comm hook may keep the sequencer's lock until the timeout."""
@@ -302,5 +300,4 @@ class CommContext:
             deadline = time.monotonic() + _DRAIN_SECONDS
             while not last.query() and time.monotonic() < deadline:
                 time.sleep(0.002)
-        for group in remaining:
-            c10d.end(group, together=False)
+        communicators.end(remaining, collectively=False)

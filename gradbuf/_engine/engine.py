@@ -113,7 +113,9 @@ class Engine:
             ReducerCallbacks(self),
         )
         self.steps = StepHistory(self.reducer, self.slots)
-        layout = settings.layout or DefaultLayout(comm.on_device)
+        layout = settings.layout or DefaultLayout(
+            comm.on_device, settings.wire_dtype != torch.float32
+        )
         self.buffer = GradBuffer(inventory, self.reducer, layout, comm)
         self.sync_buffers(settings.sync_buffers)
         registry.add(self)

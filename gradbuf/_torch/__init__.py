@@ -77,6 +77,10 @@ def passed_over_by_dynamo(function: _Function) -> _Function:
     return _only_under_dynamo(passed_over(function), function)
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

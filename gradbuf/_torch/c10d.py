@@ -102,9 +102,8 @@ def new_on_device(
     return group
 
 
-def end(group: dist.ProcessGroup, together: bool) -> None:
-    """Ends a communicator of a device's library. `together`: all of its ranks do, now."""
-    group.shutdown() if together else group.abort()
+def forget(group: dist.ProcessGroup) -> None:
+    """Call once a communicator of a device's library has ended."""
     # In newer versions of torch, this hook would keep the group.
     if remove_recorder := getattr(c10d, "_remove_flight_recorder_hook", None):
         remove_recorder(group)

@@ -51,8 +51,9 @@ class GradbufFabricStrategy(_lightning_shared.Registered, DDPStrategy):
             return super().clip_gradients_norm(
                 module, optimizer, max_norm, norm_type, error_if_nonfinite
             )
-        params = _lightning_shared.params_to_clip(self.precision, optimizer)
-        norm = _routing.clip_by_norm([optimizer], params, max_norm, norm_type)
+        with _routing.clipping([optimizer]):
+            params = _lightning_shared.params_to_clip(self.precision, optimizer)
+            norm = _routing.clip_by_norm([optimizer], params, max_norm, norm_type)
         assert norm is not None
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
@@ -66,8 +67,9 @@ class GradbufFabricStrategy(_lightning_shared.Registered, DDPStrategy):
     ) -> None:
         if not gradients_of(optimizer):
             return super().clip_gradients_value(module, optimizer, clip_val)
-        params = _lightning_shared.params_to_clip(self.precision, optimizer)
-        _routing.clip_by_value([optimizer], params, clip_val)
+        with _routing.clipping([optimizer]):
+            params = _lightning_shared.params_to_clip(self.precision, optimizer)
+            _routing.clip_by_value([optimizer], params, clip_val)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if gradients_of(optimizer):

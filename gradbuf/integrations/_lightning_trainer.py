@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -23,13 +23,12 @@ _CLIPS: dict[str, Callable[..., object]] = {
 
 
 def _clip(
-    plugin: Precision, method: str, automatic: bool, optimizer: Optimizer, clip_val: float
+    plugin: Precision, method: str, step_follows: bool, optimizer: Optimizer, clip_val: float
 ) -> None:
-    if gradients := gradients_of(optimizer):
-        if automatic:
-            # Lightning then clips between the closure and the update.
-            gradients.expect_step()
-        _CLIPS[method]([optimizer], _lightning_shared.params_to_clip(plugin, optimizer), clip_val)
+    if gradients_of(optimizer):
+        with _routing.clipping([optimizer], step_follows):
+            params = _lightning_shared.params_to_clip(plugin, optimizer)
+            _CLIPS[method]([optimizer], params, clip_val)
     else:
         getattr(Precision, method)(plugin, optimizer, clip_val)
 
@@ -68,10 +67,13 @@ class GradbufStrategy(_lightning_shared.Registered, DDPStrategy):
         if (scaler := getattr(plugin, "scaler", None)) is not None:
             _lightning_shared.route_scaler(plugin)
             self._undo_routing.append(functools.partial(setattr, plugin, "scaler", scaler))
-        automatic = trainer.lightning_module.automatic_optimization
+        module = trainer.lightning_module
+        step_follows = module.automatic_optimization and _routing.keeps(
+            module, LightningModule, "configure_gradient_clipping", "optimizer_step"
+        )
         for method in _CLIPS:
             if getattr(getattr(plugin, method), "__func__", None) is getattr(Precision, method):
-                setattr(plugin, method, functools.partial(_clip, plugin, method, automatic))
+                setattr(plugin, method, functools.partial(_clip, plugin, method, step_follows))
                 self._undo_routing.append(functools.partial(delattr, plugin, method))
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -7,7 +7,8 @@ collective where one of gradbuf's optimizers is involved, and as torch's own oth
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,26 @@ Parameters = torch.Tensor | Iterable[torch.Tensor]
 def ours(optimizers: Iterable[Optimizer]) -> list[StepGradients]:
     """The gradients of each optimizer that is gradbuf's."""
     return list(filter(None, map(gradients_of, optimizers)))
+
+
+@contextlib.contextmanager
+def clipping(optimizers: Iterable[Optimizer], step_follows: bool = False) -> Iterator[None]:
+    """Around one call of a framework's that unscales and clips, so that the ranks meet once in it.
+
+    `step_follows`: no code of the user's runs between that call and the step, which need not wait.
+    """
+    with contextlib.ExitStack() as stack:
+        for gradients in ours(optimizers):
+            stack.enter_context(gradients.undisturbed(step_follows))
+        yield
+
+
+def keeps(instance: object, base: type, *methods: str) -> bool:
+    """Whether nobody has overridden these methods of `base`."""
+    own = (getattr(getattr(instance, name, None), "__func__", None) for name in methods)
+    return all(
+        method is getattr(base, name, ...) for method, name in zip(own, methods, strict=True)
+    )
 
 
 def _trainable(params: Parameters) -> list[torch.Tensor]:

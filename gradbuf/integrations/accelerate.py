@@ -95,8 +95,8 @@ class Accelerator(accelerate.Accelerator):
             DistributedDataParallelKwargs.
     """
 
-    # A loop of the user's may run another backward after it has clipped. The Trainer's does not.
-    _steps_after_clipping = False
+    # Set by the Trainer. In a loop of the user's, anything may come between clipping and the step.
+    _step_follows_clipping = False
 
     def __init__(
         self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
@@ -225,14 +225,14 @@ class Accelerator(accelerate.Accelerator):
         optimizers = self._bare_optimizers()
         if not _routing.ours(optimizers):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        for gradients in _routing.ours(optimizers) if self._steps_after_clipping else ():
-            gradients.expect_step()
-        self.unscale_gradients()
-        return _routing.clip_by_norm(optimizers, parameters, max_norm, norm_type)
+        with _routing.clipping(optimizers, self._step_follows_clipping):
+            self.unscale_gradients()
+            return _routing.clip_by_norm(optimizers, parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: _routing.Parameters, clip_value: float) -> None:
-        self.unscale_gradients()
-        _routing.clip_by_value(self._bare_optimizers(), parameters, clip_value)
+        with _routing.clipping(self._bare_optimizers()):
+            self.unscale_gradients()
+            _routing.clip_by_value(self._bare_optimizers(), parameters, clip_value)
 
     @contextlib.contextmanager
     def _whole_optimizer_states(self) -> Iterator[None]:

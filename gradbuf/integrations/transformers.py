@@ -1,6 +1,7 @@
 """The transformers Trainer, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -69,7 +70,31 @@ class Trainer(transformers.Trainer):
                 f"the accelerator {type(self.accelerator).__name__}",
                 "Derive it from gradbuf.integrations.accelerate.Accelerator.",
             )
-        self.accelerator._steps_after_clipping = True
+
+    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        with self._before_the_step():
+            return super()._clip_grad_norm(*args, **kwargs)
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        with self._before_the_step():
+            return super()._get_grad_norm(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _before_the_step(self) -> Iterator[None]:
+        """Tells the accelerator if none of the user's code runs from here until the step."""
+        listeners = self.callback_handler.callbacks
+        self.accelerator._step_follows_clipping = (
+            _routing.keeps(self, transformers.Trainer, "_run_epoch")
+            and _routing.keeps(self, Trainer, "_clip_grad_norm", "_get_grad_norm")
+            and all(
+                _routing.keeps(listener, transformers.TrainerCallback, "on_pre_optimizer_step")
+                for listener in listeners
+            )
+        )
+        try:
+            yield
+        finally:
+            self.accelerator._step_follows_clipping = False
 
     def _wrap_model(
         self, model: nn.Module, training: bool = True, dataloader: Any = None

@@ -24,7 +24,12 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def _settings_of(group: dict[str, Any]) -> list[Any]:
     sign = -1.0 if group.get("maximize") else 1.0
-    return [group["lr"], *group["betas"], group["eps"], group["weight_decay"], sign]
+    beta1, beta2 = group["betas"]
+    return [group["lr"], beta1, beta2, group["eps"], group["weight_decay"], sign]
+
+
+def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, tensors))
 
 
 def _check_settings(group: dict[str, Any]) -> None:
@@ -57,6 +62,7 @@ class AdamW(MainGradOptimizer):
     # Each state's "step" is a view of `_steps`, so that one operation advances them all.
     _steps: torch.Tensor
     _step_views: Sequence[torch.Tensor]
+    _step_addresses: list[int]
     _steps_of: Work | None = None
 
     def __init__(
@@ -163,11 +169,15 @@ class AdamW(MainGradOptimizer):
     def _adopt_step_counts(self, work: Work, states: list[State], device: torch.device) -> None:
         """Makes each state's "step" the element of `_steps` at its parameter's position."""
         # Parameters may have changed places, so old views must not be in the same vector as new.
-        if self._steps_of is not self._binding.work():
+        # A view whose `.data` was set, as in offloading, has left the vector.
+        if self._steps_of is not self._binding.work() or self._step_addresses != _addresses(
+            self._step_views
+        ):
             self._steps = torch.zeros(
                 len(self._binding.params()), dtype=torch.float32, device=device
             )
             self._steps_of, self._step_views = self._binding.work(), self._steps.unbind()
+            self._step_addresses = _addresses(self._step_views)
         for state, position in zip(states, work.positions, strict=True):
             if (count := state.get("step", 0)) is not (view := self._step_views[position]):
                 on_device = torch.is_tensor(count) and count.device == device

@@ -109,6 +109,8 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
                 decide(None)
             if not sync.aborted:
                 self._gather(work.local_params)
+        if sync.refusal is not None:
+            raise sync.refusal
         gradients.skips.report()
         assert gradients.last is not None
         return gradients.last

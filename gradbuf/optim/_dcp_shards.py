@@ -10,25 +10,32 @@ import functools
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from gradbuf.optim._state import SHARD_KEY
+from gradbuf.optim._state import SHARD_KEY, State
 
 # A stored shard's start, stop and key.
 _Stored = tuple[int, int, str]
 
 
-def _reads(key: str, wanted: range, stored: list[_Stored]) -> list[Any] | None:
-    """None unless the stored shards hold each wanted element exactly once."""
+# The live shards that state_dict() has handed out, each with its parameter's number of elements.
+_whole_numels = WeakTensorKeyDictionary()
+
+
+def _tile(stored: list[_Stored], numel: int) -> bool:
+    """Whether they hold each element of a parameter of this size once, and no other."""
+    spans = sorted((start, stop) for start, stop, _ in stored if start < stop)
+    return [0, *(stop for _, stop in spans)] == [*(start for start, _ in spans), numel]
+
+
+def _reads(key: str, wanted: range, stored: list[_Stored]) -> list[Any]:
     from torch.distributed.checkpoint import metadata, planner
 
-    reads, position = [], wanted.start
+    reads = []
     for start, stop, stored_key in sorted(stored):
         first, end = max(start, wanted.start), min(stop, wanted.stop)
         if first >= end:
             continue
-        if first != position:
-            return None
-        position = end
         reads.append(
             planner.ReadItem(
                 type=planner.LoadItemType.TENSOR,
@@ -39,7 +46,7 @@ def _reads(key: str, wanted: range, stored: list[_Stored]) -> list[Any] | None:
                 lengths=torch.Size([end - first]),
             )
         )
-    return reads if stored and position == wanted.stop else None
+    return reads
 
 
 def _reads_across(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, list[Any]]:
@@ -50,14 +57,26 @@ def _reads_across(state: dict[str, Any], saved: dict[str, Any]) -> dict[str, lis
     found = {}
     for match in filter(None, map(SHARD_KEY.fullmatch, state.keys() - saved.keys())):
         key, wanted = match[0], range(int(match[2]), int(match[3]))
-        if type(state[key]) is torch.Tensor and state[key].shape == (len(wanted),):
-            if (reads := _reads(key, wanted, stored[match[1], match[4]])) is not None:
-                found[key] = reads
+        parts = stored[match[1], match[4]]
+        if (
+            parts
+            and torch.is_tensor(state[key])
+            and _tile(parts, _whole_numels.get(state[key], -1))
+        ):
+            found[key] = _reads(key, wanted, parts)
     return found
 
 
+def allow_other_cuts(state: State, numel: int) -> None:
+    """For one parameter's part of a state_dict()."""
+    _extend_load_plans()
+    for key, value in state.items():
+        if type(value) is torch.Tensor and SHARD_KEY.fullmatch(str(key)):
+            _whole_numels[value] = numel
+
+
 @functools.cache
-def extend_load_plans() -> None:
+def _extend_load_plans() -> None:
     from torch.distributed.checkpoint import default_planner
 
     make_plan = default_planner.create_default_local_load_plan

@@ -42,10 +42,15 @@ class StepDecision:
     def __init__(self, outcome: torch.Tensor, coefficients: torch.Tensor | None) -> None:
         self.outcome = outcome
         self.coefficients = coefficients
+        self._copied: torch.Event | None = None
 
-    @functools.cached_property
+    @property
     def norm(self) -> torch.Tensor:
         """After unscaling and normalising by tokens, before clipping."""
+        if self._copied is not None:
+            # It may be asked for on another stream than the step's.
+            self._copied.wait()
+            _devices.retain_for_current_stream(self.outcome)
         return self.outcome[Outcome.NORM].float()
 
     def start_download(self) -> None:

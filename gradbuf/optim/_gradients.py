@@ -1,12 +1,14 @@
 """Everything that happens to an optimizer's gradients between backward and the update."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from gradbuf import _torch
+from gradbuf import _devices, _torch
 from gradbuf._comm import stall
 from gradbuf._engine import Engine, finish
 from gradbuf._errors import cause_of
@@ -26,6 +28,8 @@ _NO_ERROR = "no error"
 class SyncOutcome(NamedTuple):
     aborted: bool
     joined: bool
+    refusal: Exception | None = None
+    """This rank's, of a step that others have begun. It goes through the motions with them."""
 
 
 @dataclass
@@ -37,8 +41,6 @@ class _Requests:
     unscaled: bool = False
     since: list[EngineCounts] | None = None
     """The engines' counts when `max_norm` or `unscaled` was set. A later backward is an error."""
-    step_follows: bool = False
-    """No rank is to run a backward, or to assign a gradient, before the step."""
     agreed: list[int] | None = None
     """The checksums of the settings, if all ranks had them in the finish that sealed this step."""
 
@@ -54,6 +56,7 @@ class StepGradients:
         self.skips = Skips(0, scale.dynamic)
         self.last: StepDecision | None = None
         self._requests = _Requests()
+        self._sealing = False
 
     def bind(self) -> bool:
         return self.binding.bind(self._describe_options)
@@ -106,12 +109,22 @@ class StepGradients:
     def use_framework_scale(self, scale: torch.Tensor) -> None:
         """The gradients have this scale, until the next step() or zero_grad()."""
         self._requests.framework_scale = scale
-        self.expect_step()
         self.skips.expect_overflows()
 
-    def expect_step(self) -> None:
-        """Call on all ranks once the last backward is over. Only the next finish then waits."""
-        self._requests.step_follows = True
+    @contextlib.contextmanager
+    def undisturbed(self, until_step: bool = False) -> Iterator[None]:
+        """No code of the user's runs inside, so only the first finish waits for the other ranks.
+
+        `until_step`: none runs between here and step() either. The ranks may differ in that.
+        """
+        self._sealing, self._requests.agreed, lasts = True, None, False
+        try:
+            yield
+            lasts = until_step and not _torch.has_step_pre_hooks(self.binding.optimizer)
+        finally:
+            self._sealing = False
+            if not lasts:
+                self._requests.agreed = None
 
     def has_framework_scale(self) -> bool:
         return self._requests.framework_scale is not None
@@ -119,8 +132,6 @@ class StepGradients:
     def unscale(self) -> None:
         """Collective. Finishes the sync, and leaves the true gradients in the buffer."""
         self._check_scale()
-        if self.scale.enabled:
-            self.expect_step()
         aborted = self._finish_sync("unscale_(), or clip, as the others did").aborted
         requests, scaled = self._requests, self.scale.enabled or self.has_framework_scale()
         if scaled and not (aborted or requests.unscaled) and self.present():
@@ -188,10 +199,11 @@ class StepGradients:
                 "gradbuf: tokens= is not possible under join(). Let a rank without data call "
                 "optimizer.step(tokens=0) with no backward."
             )
-        if refusal is not None:
+        sync = sync._replace(refusal=refusal)
+        if refusal is not None and not any(e.reducer.others_went_ahead for e in dense):
             # The ranks with other parts of the model learn of it here.
             with binding.on_device(), stall.during(STEP):
-                self._decide(Work(), None, sync, refused=True)
+                self._decide(Work(), None, sync)
             raise refusal
         return sync
 
@@ -199,12 +211,15 @@ class StepGradients:
         self, work: Work, tokens: Tokens, sync: SyncOutcome, adam: AdamSettings | None = None
     ) -> StepDecision:
         """Collective. From here on, the gradients count as used."""
-        decision = self.last = self._decide(work, tokens, sync, adam)
+        decision = self.last = self._decide(work, None if sync.refusal else tokens, sync, adam)
         decision.start_download()
         if decision.outcome.is_cpu:
+            if sync.refusal is not None:
+                raise sync.refusal
             decision.check_not_refused("this step")
         self.scale.update(decision.outcome)
-        self.skips.record(decision)
+        if sync.refusal is None:
+            self.skips.record(decision)
         self.start_afresh()
         self.binding.note_counts()
         for engine in self.binding.engines:
@@ -215,7 +230,7 @@ class StepGradients:
     def _finish_comparing(self, call: str, error: str) -> bool:
         """The ranks also compare their settings, in the step and in a finish that seals it."""
         binding, requests, dense = self.binding, self._requests, self.binding.dense_engines()
-        seals = call != STEP and requests.step_follows and not any(e.joining for e in dense)
+        seals = call != STEP and self._sealing and not any(e.joining for e in dense)
         options = self._describe_options()
         compared = dense if seals or call == STEP else []
         checksums = [binding.step_checksum(engine, error, options) for engine in compared]
@@ -234,7 +249,7 @@ class StepGradients:
     def _finish_sync(self, call: str, error: str = _NO_ERROR) -> SyncOutcome:
         binding, joined = self.binding, False
         for engine in binding.find():
-            engine.reducer.step_checksums_differ = False
+            engine.reducer.step_checksums_differ = engine.reducer.others_went_ahead = False
         binding.check_all_wrapped()
         if not self.follows_abort():
             for engine in binding.engines:
@@ -294,12 +309,11 @@ class StepGradients:
         tokens: Tokens,
         sync: SyncOutcome,
         adam: AdamSettings | None = None,
-        refused: bool = False,
     ) -> StepDecision:
         """Reads each gradient once."""
         engine = self.binding.widest
         device, position = engine.inventory.device, engine.settings.position
-        blank = _decision.blank_message(engine, tokens, sync.aborted, refused)
+        blank = _decision.blank_message(engine, tokens, sync.aborted, sync.refusal is not None)
         blank += self._model_part(engine) if position.splits_model else []
         limits = [n for n in (self.max_grad_norm, self._requests.max_norm) if n is not None]
         limit = min(limits, default=math.inf)
@@ -317,6 +331,8 @@ class StepGradients:
         elif not self._alone(sync.aborted):
             _decision.sum_over_model(message, engine)
         history = self.scale.state_on(device), self.skips.counts_on(device)
+        for earlier in history:
+            _devices.retain_for_current_stream(earlier)
         evidence = Evidence(message, stages, rules, scaled_by, *history)
         schedule = None
         if adam is not None:

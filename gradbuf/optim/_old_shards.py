@@ -4,11 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
-from gradbuf._buffers import Shard
+from gradbuf._buffers import BucketCaps, Shard
 from gradbuf._comm import Rendezvous
+from gradbuf._engine import Engine
 from gradbuf._torch import tree_map_only
 from gradbuf.optim import _state
 from gradbuf.optim._state import LocalParam, State
+
+
+def are_cut_elsewhere(engine: Engine) -> bool:
+    """If not, each rank can load by itself."""
+    is_default = engine.settings.layout is None
+    return is_default and not engine.buffer.is_cut_as_by(BucketCaps.from_mb(25, None))
 
 
 def _check_within(name: str, held: Shard | None, param: torch.Tensor) -> None:

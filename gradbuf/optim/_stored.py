@@ -83,14 +83,14 @@ class StoredOptimizer(torch.optim.Optimizer):
         return saved
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
-        if self._binding.held:
-            _dcp_shards.extend_load_plans()
         for index, param in enumerate(self._binding.params()):
             if state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
                 held = self._binding.held.get(param)
                 saved["state"][index] = _state.with_shard_keys(state | step, param, held)
+                if held is not None:
+                    _dcp_shards.allow_other_cuts(saved["state"][index], param.numel())
         saved["param_groups"][0][_state.EXTRAS] = {
             "version": _state.VERSION,
             "scaler": self._gradients.scale.saved(),
@@ -245,7 +245,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             return saved
         for engine, own in self._by_engine(sharded=True).items():
             own = [local for local in own if id(local.param) in indices]
-            if engine.settings.layout is None and own:
+            if own and _old_shards.are_cut_elsewhere(engine):
                 numbers = [indices[id(local.param)] for local in own]
                 rendezvous = engine.comm.meet("load its part of the optimizer's state")
                 with self._binding.on_device():

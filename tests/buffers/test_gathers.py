@@ -243,3 +243,29 @@ def test_a_fork_and_a_second_wait_find_the_weights_whole(rank):
             os._exit(any(in_flight(model)))
     assert os.waitpid(child, 0)[1] == 0
     assert_identical(model.state_dict(), done.state_dict())
+
+
+class ListsNoParameters(nn.Linear):
+    """It also reads its weights as an extension does."""
+
+    def parameters(self):
+        return iter([])
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunctionSubclass():
+            return super().forward(x)
+
+
+@on_ranks(2)
+def test_a_module_that_overrides_parameters_is_guarded(rank):
+    outputs = []
+    for overlap in (False, True):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(ListsNoParameters(WIDTH, WIDTH)).to(rank.device), "late")
+        optimizer = fused(model.parameters(), shard=True, overlap_gather=overlap)
+        for step in range(2):
+            loss_of(model(batch(rank, step))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        outputs.append(model(batch(rank)))
+    assert torch.equal(*outputs)

@@ -62,6 +62,8 @@ def test_on_a_device_the_default_grows_with_the_ranks():
     assert sizes_in_mib(layout, 256 * [MIB], 8) == [48, 80, 80, 36, 12]
     assert sizes_in_mib(layout, 2048 * [MIB], 64) == [384, 640, 640, 288, 96]
     assert sizes_in_mib(layout, [200 * MIB, *100 * [MIB]], 8) == [52, 36, 12, 200]
+    assert sizes_in_mib(layout, 96 * [MIB], 1024) == [64, 32]
+    assert max(sizes_in_mib(DefaultLayout(True, copied=True), 300 * [64 * MIB], 1024)) == 1024
     assert max(sizes_in_mib(DefaultLayout(), 256 * [MIB], 64)) == 25
 
 

@@ -16,6 +16,7 @@ from support.stepping import fused, sharded_or_not
 from torch import nn
 from torch.distributed import distributed_c10d as c10d
 
+from gradbuf import _C
 from gradbuf._comm import nodes
 from gradbuf._comm.nodes import Placement
 from gradbuf._torch.c10d import timeout
@@ -141,6 +142,19 @@ def test_they_follow_the_timeout_and_an_abort(rank):
             watchdog.join()
         dist.barrier()
     assert not comm_of(model)._on_device
+
+
+@pytest.mark.cpu_only
+def test_no_abort_waits_for_another():
+    barrier, ended = threading.Barrier(3, timeout=20), []
+
+    class WaitsForTheDevice(dist.ProcessGroup):
+        def abort(self):
+            ended.append(barrier.wait())
+
+    groups = [WaitsForTheDevice(0, 1) for _ in range(3)]
+    _C.abort_together(groups)
+    assert sorted(ended) == [0, 1, 2]
 
 
 @pytest.mark.cpu_only

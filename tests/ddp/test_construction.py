@@ -110,7 +110,7 @@ def test_bad_input_on_one_rank_raises_on_all(rank):
         ("frozen", r"trainable parameter 'layers\.3\.weight'.*but rank 2 has frozen"),
         ("count", r"rank 0 has nothing more, but rank 2 has.*'layers\.6\.weight'"),
         ("buffer", r"rank 2 has buffer 'extra'"),
-        ("bucket_cap_mb", r"bucket_cap_mb=25, but rank 2 has bucket_cap_mb=1\b"),
+        ("bucket_cap_mb", r"bucket_cap_mb=None, but rank 2 has bucket_cap_mb=1\b"),
         ("fp32_grads", "fp32_grads=True, but rank 2 has fp32_grads=False"),
     ],
 )

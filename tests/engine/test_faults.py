@@ -149,6 +149,20 @@ def test_an_abort_in_loops_that_call_finish(rank, finish):
     twins.train(program)
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_rank_aborts_two_groups_in_either_order(rank, order):
+    groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(2)]
+    first, second = (wrap(Stack().to(rank.device), process_group=group) for group in groups)
+    with aborted():
+        if rank.index == 0:
+            loss_of(second(first(batch(rank)))).backward()
+        else:
+            for model in [first, second][::order]:
+                model.abort_step()
+    assert_no_gradients(first), assert_no_gradients(second)
+
+
 @on_ranks(1, 2)
 def test_all_ranks_abort(rank):
     twins = Twins(rank, Stack(), "late")

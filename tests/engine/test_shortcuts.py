@@ -36,20 +36,21 @@ class _FromScratch(torch.autograd.Function):
     """Hands over a tensor that the next call overwrites."""
 
     @staticmethod
-    def forward(ctx, x, bias, scratch):
-        ctx.scratch = scratch
+    def forward(ctx, x, bias, scratch, as_view):
+        ctx.scratch, ctx.as_view = scratch, as_view
         return (x + bias).sin()
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * 2, ctx.scratch.copy_(grad.sum(0)), None
+        ctx.scratch.copy_(grad.sum(0))
+        return grad * 2, ctx.scratch[:WIDTH] if ctx.as_view else ctx.scratch, None, None
 
 
 class SharedScratch(Stack):
-    def forward(self, x):
+    def forward(self, x, as_view=False):
         scratch = x.new_empty(WIDTH)
         for layer in self.layers:
-            x = _FromScratch.apply(x, layer.bias, scratch)
+            x = _FromScratch.apply(x, layer.bias, scratch, as_view)
         return x
 
 
@@ -57,6 +58,42 @@ class SharedScratch(Stack):
 def test_a_gradient_that_its_layer_writes_again_is_read_in_time(rank):
     twins = Twins(rank, SharedScratch(3), "triton", bucket_cap_mb=1)
     twins.train(lambda model, step: loss_of(model(batch(rank, step))).backward(), steps=1)
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_so_is_a_view_of_such_a_gradient(rank, hooked):
+    # Plain autograd would keep the view as `.grad`, so it is no oracle here.
+    model = Twins(rank, SharedScratch(3), "triton", bucket_cap_mb=1).wrapped
+    biases = [layer.bias for layer in model.module.layers]
+    for bias in biases if hooked else ():
+        bias.register_post_accumulate_grad_hook(id)
+    for step in range(2):
+        model.zero_grad()
+        x = batch(rank, step)
+        model(x, as_view=True).sum().backward()
+        assert [bias.main_grad[0].item() / len(x) for bias in biases] == [4, 2, 1]
+
+
+class _DoublesInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul_(2)
+
+
+@on_ranks(1)
+def test_a_first_gradient_whose_memory_changes_later_is_cast_again(rank):
+    model = wrap(torch.nn.ParameterList([torch.zeros(4, dtype=BF16)]).to(rank.device))
+    (param,) = model.parameters()
+    for _ in range(2):
+        x = torch.ones(1, 4, dtype=BF16, device=rank.device, requires_grad=True)
+        with model.no_sync():
+            ((_DoublesInPlace.apply(x) + param.unsqueeze(0)) * 3).sum().backward()
+    assert param.main_grad.tolist() == 4 * [6]
 
 
 @on_ranks(2)

@@ -17,10 +17,10 @@ ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 pytestmark = [pytest.mark.sim, pytest.mark.heavy]
 
 
-def config_and_groups(stages=1):
+def config_and_groups(stages=1, data=None):
     from megatron.core import process_groups_config, transformer
 
-    data, alone = dist.group.WORLD, types.SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    data, alone = data or dist.group.WORLD, types.SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     pipeline = types.SimpleNamespace(rank=lambda: 0, size=lambda: stages)
     groups = process_groups_config.ProcessGroupCollection(
         dp=data, dp_cp=data, expt_dp=data, tp=alone, pp=pipeline, ep=alone
@@ -28,12 +28,12 @@ def config_and_groups(stages=1):
     return transformer.TransformerConfig(num_layers=1, num_attention_heads=1), groups
 
 
-def core_wrapper(module, stages=1, **options):
+def core_wrapper(module, stages=1, data=None, **options):
     from megatron.core import distributed
 
     from gradbuf.integrations import megatron
 
-    config, groups = config_and_groups(stages)
+    config, groups = config_and_groups(stages, data)
     ddp_config = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
     return megatron.DistributedDataParallel(config, ddp_config, module, pg_collection=groups)
 
@@ -79,12 +79,15 @@ def test_a_pipeline_stage_waits_for_its_reduction_only_in_finish_grad_sync(rank)
     )
     model, x = twins.wrapped, batch(rank)
     main_grad = model.module.layers[0].weight.main_grad
-    for too_early in (False, True, False):
+    for finalized, too_early in ((None, True), (print, False), (print, True), (print, False)):
+        # Without this function, Core's schedules make no finish.
+        model.config.finalize_model_grads_func = finalized
         twins.zero("buffer")
         twins.run(lambda one: loss_of(one(x)).backward())
         if too_early:
             main_grad.clone()
-            assert {hazard.kind for hazard in simulator.take_hazards()} == {"race"}
+            kinds = {hazard.kind for hazard in simulator.take_hazards()}
+            assert kinds == ({"race"} if finalized else set())
             torch.accelerator.synchronize()
         model.finish_grad_sync()
         main_grad.clone()
@@ -126,10 +129,12 @@ class Decoder(nn.Module):
 class Staged:
     """A model whose steps set all weights to a known value."""
 
-    def __init__(self, rank):
+    def __init__(self, rank, data=None):
         self.rank, self.module, self.value = rank, Decoder().to(rank.device), 0
         options = ("overlap_grad_reduce", "use_distributed_optimizer", "overlap_param_gather")
-        self.model = core_wrapper(self.module, **dict.fromkeys(options, True), bucket_size=72)
+        self.model = core_wrapper(
+            self.module, data=data, **dict.fromkeys(options, True), bucket_size=72
+        )
         self.layers = list(self.module.block.layers)
         self._backend = self.model._engine_group.dense.comm.buckets._get_backend(rank.device)
         self.model.finish_grad_sync()
@@ -184,7 +189,7 @@ def test_staged_gathers_stay_matched_when_a_rank_leaves_the_usual_path(rank):
 
     def read_ahead():
         side = torch.Stream(rank.device)
-        with side:
+        with side, pytest.warns(match="read ahead of its layer"):
             assert (layers[4].weight == staged.value).all()
         assert staged.launched() == 6
 
@@ -223,3 +228,16 @@ def test_models_that_start_together_are_not_staged(rank):
         staged.step()
     for staged in both[:: 1 - 2 * rank.index]:
         staged.check(staged.model(batch(rank)), batch(rank), 6)
+
+
+@on_ranks(2)
+def test_a_gather_that_could_not_be_launched_troubles_no_other_backward(rank):
+    group = dist.new_group()
+    staged = Staged(rank, group)
+    staged.step()
+    dist.destroy_process_group(group)
+    with pytest.raises(RuntimeError, match="destroyed"):
+        staged.model(batch(rank))
+    leaf = torch.ones(1, requires_grad=True)
+    leaf.sum().backward()
+    assert leaf.grad == 1

@@ -78,3 +78,31 @@ def test_torchs_checkpoint_reads_it_under_the_default_buckets(rank, kind, tmp_pa
     dcp.save({"optimizer": one_ranks}, checkpoint_id=tmp_path / "half")
     with pytest.raises(dcp.CheckpointException, match="Missing key"):
         dcp.load({"optimizer": new[1]}, checkpoint_id=tmp_path / "half")
+
+
+def linear(rank, width):
+    model = wrap(nn.Linear(64, width, bias=False).to(rank.device), bucket_cap_mb=None)
+    optimizer = BUILDERS["fused"](model.parameters(), shard=True)
+    step(rank, model, optimizer, 0)
+    return model, optimizer
+
+
+@on_ranks(2)
+def test_the_shards_of_a_larger_parameter_are_not_read(rank, tmp_path):
+    (_, larger), (_, smaller) = pairs = linear(rank, 64), linear(rank, 48)
+    dcp.save({"optimizer": larger}, checkpoint_id=tmp_path)
+    before = snapshot(*pairs[1])
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"optimizer": smaller}, checkpoint_id=tmp_path)
+    assert_identical(snapshot(*pairs[1]), before)
+
+
+@on_ranks(2)
+def test_ranks_may_load_in_turn_where_the_buckets_have_not_changed(rank):
+    pair = linear(rank, 64)
+    saved, before = format_1(pair[1]), snapshot(*pair)
+    for turn in range(rank.world):
+        if turn == rank.index:
+            pair[1].load_state_dict(saved)
+        dist.barrier()
+    assert_identical(snapshot(*pair), before)

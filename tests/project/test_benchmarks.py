@@ -64,7 +64,7 @@ def test_the_cases_run_under_torchrun(tmp_path):
     assert (lanes.count("backward"), lanes.count("collective")) == (24, 3)
     assert tables["counts"]["rows"][0]["figures"] == {"launches": 1, "collectives": 3}
     waits = [row["figures"]["agreements waited for"] for row in tables["step-costs"]["rows"]]
-    assert waits == [2, 2, 2, 2, 2, 3]
+    assert waits == [2, 2, 2, 2, 3]
     assert {plot.name for plot in tmp_path.glob("*.png")} == {"ratios.png", "timeline.png"}
 
 

@@ -143,9 +143,8 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         self._engine_group = engines = creation.create(self, prepare, group)
         for expert_group, names in experts:
             creation.add_experts(engines, functools.partial(take_inventory, names), expert_group)
+        self._is_a_stage = self._pipeline().size() > 1
         for engine in self._engines():
-            # A stage sends its input's gradient next, and Core's schedules all end with a finish.
-            engine.reducer.finishes_later = self._pipeline().size() > 1
             if sharded:
                 engine.shard_gradients()
             for entry in engine.inventory.entries:
@@ -189,8 +188,19 @@ class DistributedDataParallel(MegatronWrapper, CoreWrapper):  # type: ignore[mis
         finally:
             self._allow_sync(before)
 
+    @_torch.hidden_from_dynamo
+    def _choose_when_to_wait(self) -> None:
+        """A stage sends its input's gradient after backward, which need not wait for the buckets.
+
+        But Core's schedules end with a finish only if they have this function, which is set late.
+        """
+        finalized = self.config.finalize_model_grads_func is not None
+        for engine in self._engines():
+            engine.reducer.finishes_later = finalized and self._is_a_stage
+
     @_torch.passed_over
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self._choose_when_to_wait()
         try:
             self._gathers.forward_begins()
             return super().forward(*inputs, **kwargs)

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from gradbuf import _C
+from gradbuf._errors import warn
 
 # In the order in which they run. Experts are none: a rank may skip those that have no token.
 _PLACES_IN_A_LAYER = ("self_attention.linear_proj", "mlp", "mlp.linear_fc2")
@@ -89,18 +90,34 @@ class Launches:
         # The one that is ordered after the optimizer's step.
         self._stream = stream
         self._lock = threading.RLock()
+        self._failed = False
         self.transfers: list[_C.Transfer] = []
 
     def launch_first(self, count: int) -> None:
+        """After a failure it does nothing, since every backward of the process comes by here."""
+        if not self._failed:
+            self._launch(count)
+
+    def _launch(self, count: int) -> None:
         if len(self.transfers) < min(count, len(self._jobs)):
             with self._lock, self._stream or contextlib.nullcontext():
-                # No bytecode runs between a launch and its note, so a signal cannot part them.
                 jobs = self._jobs[len(self.transfers) : count]
-                self.transfers.extend(itertools.starmap(_C.Sequencer.gather_shards, jobs))
+                try:
+                    # No bytecode runs between a launch and its note, so a signal cannot part them.
+                    self.transfers.extend(itertools.starmap(_C.Sequencer.gather_shards, jobs))
+                except RuntimeError:
+                    self._failed = True
+                    raise
 
     def launch_all(self) -> None:
         self.launch_first(len(self._jobs))
 
     def transfer(self, number: int) -> _C.Transfer:
-        self.launch_first(number + 1)
+        if number >= len(self.transfers) and not self._failed:
+            warn(
+                "a weight was read ahead of its layer, so its gather is launched early. With one "
+                "hardware queue that can deadlock, unless all ranks read it here. To launch all "
+                "gathers at once, call start_param_sync() on all ranks before the forward."
+            )
+        self._launch(number + 1)
         return self.transfers[number]
