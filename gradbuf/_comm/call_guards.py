@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ class CallGuard:
         self._opaque = opaque
         self.ids = list(map(id, params))
         self.replaced: Any = None
+        self.before_waiting: Callable[[], None] | None = None
 
     def install(self) -> None:
         if (module := self._module()) is not None:
@@ -63,11 +64,15 @@ class CallGuard:
 
     @_torch.hidden_from_dynamo
     def _wait(self) -> None:
+        if self.before_waiting is not None:
+            self.before_waiting()
         weight_guards.await_weights(self._params)
         weight_guards.put_back(weight_guards.guarded_among(self._params))
 
     @_torch.hidden_from_dynamo
     def _lift(self) -> list[Any]:
+        if self.before_waiting is not None:
+            self.before_waiting()
         lifted = weight_guards.guarded_among(self._params)
         weight_guards.await_weights(self._params)
         weight_guards.lift(lifted)
@@ -103,6 +108,9 @@ class CallGuards:
     """Those of one model. They are made again only when the model has changed."""
 
     def __init__(self) -> None:
+        # A guard runs before its module's hooks. These run before it.
+        self.before_waiting: weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]
+        self.before_waiting = weakref.WeakKeyDictionary()
         self._modules: list[weakref.ref[nn.Module]] = []
         self._structure: object = None
         self._by_param: dict[int, list[CallGuard]] = {}
@@ -133,6 +141,7 @@ class CallGuards:
         # Its children are run without a call of theirs that Python sees.
         opaque = "_orig_mod" in _torch.children_of(module) or _is_compiled(module)
         guard = CallGuard(module, _params_of(module.modules() if opaque else [module]), opaque)
+        guard.before_waiting = self.before_waiting.get(module) if self.before_waiting else None
         for param in guard.ids:
             self._by_param.setdefault(param, []).append(guard)
         for child in () if opaque else module.children():

@@ -66,11 +66,12 @@ def test_uneven_nodes_and_a_grid_that_is_not_square(rank):
 
 @on_ranks(4)
 @sharded_or_not
-def test_irregular_steps_beside_an_fp32_wrapper(rank, shard):
+@pytest.mark.parametrize("one_group", [False, True])
+def test_irregular_steps_beside_an_fp32_wrapper(rank, shard, one_group):
     module, twin = Stack().to(rank.device), Stack().to(rank.device)
     twin.load_state_dict(module.state_dict())
     with placed(rank, "abab") as group:
-        exact = wrap(twin, process_group=group)
+        exact = wrap(twin, process_group=group if one_group else None)
         narrow = wrap(module, process_group=group, wire_dtype=BF16)
         if shard:
             fused(narrow.parameters(), shard=True)
@@ -88,7 +89,8 @@ def test_irregular_steps_beside_an_fp32_wrapper(rank, shard):
                 # Ranks' gradients may cancel, so this is relative to the tensor's largest.
                 assert (error <= 2**-6 * theirs.main_grad.abs().max()).all()
             exact.zero_grad(), narrow.zero_grad()
-    assert late
+    # With two wrappers, whether a bucket leaves early depends on when the opening message arrives.
+    assert late or one_group
 
 
 @on_ranks(4)

@@ -67,7 +67,7 @@ def test_so_is_a_view_of_such_a_gradient(rank, hooked):
     model = Twins(rank, SharedScratch(3), "triton", bucket_cap_mb=1).wrapped
     biases = [layer.bias for layer in model.module.layers]
     for bias in biases if hooked else ():
-        bias.register_post_accumulate_grad_hook(id)
+        bias.register_post_accumulate_grad_hook(lambda _: None)
     for step in range(2):
         model.zero_grad()
         x = batch(rank, step)

@@ -1,5 +1,6 @@
 """What a step asks of the device and of the other ranks, and that nothing it keeps goes stale."""
 
+import warnings
 import weakref
 
 import pytest
@@ -27,7 +28,9 @@ def two_dtypes():
 
 
 def counts_of_steps(rank, build, **options):
-    model = wrap(two_dtypes().to(rank.device))
+    # A second dtype in a sharded bucket takes a second gather.
+    module = Stack(4, torch.bfloat16) if options.get("shard") else two_dtypes()
+    model = wrap(module.to(rank.device))
     optimizer = build(model.parameters(), max_grad_norm=1, loss_scale="dynamic", **options)
     tokens, counts = torch.ones((), device=rank.device), []
     for step in range(4):
@@ -44,7 +47,9 @@ def counts_of_steps(rank, build, **options):
 def test_adamw_is_eight_operations_and_no_wait(rank, shard):
     counts, buckets = counts_of_steps(rank, fused, shard=shard)
     # The upload, the copy of `tokens`, norm, total, all-reduce, decision, update and download.
-    assert counts == [(8 + shard * buckets, 0)] * 3, counts
+    # Of tensors this small, rank 1 owns nothing. It leaves out the norm and the update.
+    idle = shard and rank.index == 1
+    assert counts == [(8 - 2 * idle + shard * buckets, 0)] * 3, counts
 
 
 @pytest.mark.sim
@@ -149,13 +154,13 @@ def test_ranks_may_run_a_backward_after_clipping(rank, step_follows):
 
 
 @on_ranks(2)
-@pytest.mark.filterwarnings("ignore:.*aborted")
 @pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize("event", ["abort", "assign", "another wrapper"])
 def test_one_rank_may_act_alone_after_unscaling(rank, event, clips):
     model, other = (wrap(Stack(3).to(rank.device)) for _ in range(2))
     optimizer = fused(model.parameters(), loss_scale=4)
     param = model.module.layers[0].weight
+    warnings.filterwarnings("ignore", ".*aborted this step")
     for step in range(2):
         optimizer.scale_loss(loss_at(rank, step)(model)).backward()
         optimizer.scaler.unscale_(optimizer)

@@ -64,6 +64,8 @@ class Gathers:
         self.launches = Launches((), None)
         self._in_forward = False
         self._calls = CallGuards()
+        for place, count in self._stages.due_at.items() if self._stages else ():
+            self._calls.before_waiting[place] = self._launcher(count)
         self._gathers = {e: PendingGathers(e.comm.sequencer, e.inventory.device) for e in engines}
         self._weights = _Weights.CURRENT
         self._hooks: list[RemovableHandle] = []
