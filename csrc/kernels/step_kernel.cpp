@@ -4,6 +4,7 @@
 #include <c10/util/bit_cast.h>
 
 #include "kernels/kernel.h"
+#include "torch_internals/prefetch.h"
 
 namespace gradbuf {
 namespace {
@@ -63,39 +64,50 @@ void add_row(
   table.cells.push_back(last_cell);
 }
 
+void prefetch_rows_after(size_t row, c10::ArrayRef<Column> columns) {
+  for (const Column& column : columns) {
+    TORCH_INTERNAL_ASSERT(column.size() == columns[0].size());
+    if (row + 8 < column.size()) {
+      prefetch_metadata(*column[row + 8]);
+      prefetch_storage(*column[row + 4]);
+    }
+  }
+}
+
 } // namespace
 
-StepTable norm_table(
-    const std::vector<at::Tensor>& grads, const std::vector<double>& weights, int64_t block_numel) {
+StepTable norm_table(const Column& grads, const std::vector<double>& weights, int64_t block_numel) {
   StepTable table;
   for (size_t i = 0; i < grads.size(); ++i) {
-    add_row(table, block_numel, {&grads[i]}, c10::bit_cast<int64_t>(weights.at(i)));
+    prefetch_rows_after(i, grads);
+    add_row(table, block_numel, {grads[i]}, c10::bit_cast<int64_t>(weights.at(i)));
   }
   return table;
 }
 
-StepTable adam_table(const AdamColumns<at::Tensor>& columns, int64_t block_numel) {
+StepTable adam_table(const AdamColumns& columns, int64_t block_numel) {
   const auto& [grads, weights, masters, averages, squares] = columns;
   StepTable table;
   for (size_t i = 0; i < grads.size(); ++i) {
+    prefetch_rows_after(i, columns);
     add_row(
-        table, block_numel,
-        {&grads[i], &weights.at(i), &masters.at(i), &averages.at(i), &squares.at(i)},
-        static_cast<int64_t>(source_of(weights[i].scalar_type())));
+        table, block_numel, {grads[i], weights[i], masters[i], averages[i], squares[i]},
+        static_cast<int64_t>(source_of(weights[i]->scalar_type())));
   }
   return table;
 }
 
-std::vector<size_t> unfit_adam_rows(const AdamColumns<std::optional<at::Tensor>>& columns) {
+std::vector<size_t> unfit_adam_rows(const AdamColumns& columns) {
   std::vector<size_t> unfit;
   for (size_t i = 0; i < columns[0].size(); ++i) {
-    const at::Tensor &grad = columns[0][i].value(), &weight = columns[1].at(i).value();
+    prefetch_rows_after(i, columns);
+    const at::Tensor &grad = *columns[0][i], &weight = *columns[1][i];
     bool fit = true;
     for (size_t column = 1; column < columns.size() && fit; ++column) {
-      const std::optional<at::Tensor>& tensor = columns[column].at(i);
-      const Source dtype = tensor ? source_of(tensor->scalar_type()) : Source::kNone;
+      const at::Tensor& tensor = *columns[column][i];
+      const Source dtype = tensor.defined() ? source_of(tensor.scalar_type()) : Source::kNone;
       fit = (column == 1 ? dtype != Source::kNone : dtype == Source::kFloat) &&
-          tensor->device() == grad.device() && same_layout(*tensor, grad);
+          tensor.device() == grad.device() && same_layout(tensor, grad);
     }
     if (!fit || (weight.scalar_type() == at::kFloat && !weight.is_same(*columns[2][i]))) {
       unfit.push_back(i);

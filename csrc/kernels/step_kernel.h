@@ -14,17 +14,16 @@ struct StepTable {
   int64_t blocks = 0;
 };
 
+using Column = std::vector<const at::Tensor*>;
 // The gradients, weights, masters, exp_avgs and exp_avg_sqs.
-template <typename Tensor>
-using AdamColumns = std::array<std::vector<Tensor>, 5>;
+using AdamColumns = std::array<Column, 5>;
 
 // For kernels/norm.py and kernels/adamw.py.
-StepTable norm_table(
-    const std::vector<at::Tensor>& grads, const std::vector<double>& weights, int64_t block_numel);
-StepTable adam_table(const AdamColumns<at::Tensor>& columns, int64_t block_numel);
+StepTable norm_table(const Column& grads, const std::vector<double>& weights, int64_t block_numel);
+StepTable adam_table(const AdamColumns& columns, int64_t block_numel);
 
-// The rows that adam_table() cannot take.
-std::vector<size_t> unfit_adam_rows(const AdamColumns<std::optional<at::Tensor>>& columns);
+// The rows that adam_table() cannot take, as those with an undefined tensor.
+std::vector<size_t> unfit_adam_rows(const AdamColumns& columns);
 
 // As launch() in kernels/norm.py and kernels/adamw.py, for tables with blocks of kStepBlock.
 at::Tensor cpu_norm(

@@ -4,6 +4,7 @@
 #include "kernels/kernel.h"
 #include "kernels/step_kernel.h"
 #include "python/callbacks.h"
+#include "torch_internals/python_tensors.h"
 
 namespace gradbuf {
 
@@ -55,28 +56,37 @@ inline void bind_kernels(py::module_& module) {
   });
 }
 
-// Has a function return its StepTable as (bytes, blocks).
-template <typename... Args>
-auto in_bytes(StepTable (*build)(Args...)) {
-  return [=](Args... args) {
-    const auto [cells, blocks] = build(args...);
-    const auto* const first = reinterpret_cast<const char*>(cells.data());
-    return std::pair(py::bytes(first, cells.size() * sizeof(int64_t)), blocks);
-  };
+inline std::pair<py::bytes, int64_t> in_bytes(const StepTable& table) {
+  const auto* const first = reinterpret_cast<const char*>(table.cells.data());
+  return {py::bytes(first, table.cells.size() * sizeof(int64_t)), table.blocks};
+}
+
+inline AdamColumns borrow_columns(const py::tuple& lists) {
+  AdamColumns columns;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    columns[i] = borrow_tensors(lists[i]);
+  }
+  return columns;
 }
 
 inline void bind_step_kernels(py::module_& module) {
-  module.def("norm_table", in_bytes(&norm_table));
-  module.def("adam_table", in_bytes(&adam_table));
+  module.def("norm_table", [](py::handle grads, const std::vector<double>& weights, int64_t block) {
+    return in_bytes(norm_table(borrow_tensors(grads), weights, block));
+  });
+  module.def("adam_table", [](const py::tuple& columns, int64_t block) {
+    return in_bytes(adam_table(borrow_columns(columns), block));
+  });
+  module.def("unfit_adam_rows", [](const py::tuple& columns) {
+    return unfit_adam_rows(borrow_columns(columns));
+  });
   // By parameter, whether a step updates it. Python's own `.grad` would make an object for each.
-  module.def("have_grads", [](const std::vector<at::Tensor>& params, bool or_trainable) {
+  module.def("have_grads", [](py::handle params, bool or_trainable) {
     std::string flags;
-    for (const at::Tensor& param : params) {
-      flags.push_back(param.grad().defined() || (or_trainable && param.requires_grad()));
+    for (const at::Tensor* param : borrow_tensors(params)) {
+      flags.push_back(param->grad().defined() || (or_trainable && param->requires_grad()));
     }
     return py::bytes(flags);
   });
-  module.def("unfit_adam_rows", &unfit_adam_rows);
   module.def("cpu_norm", &cpu_norm, WithoutGil());
   module.def("cpu_adamw", &cpu_adamw, WithoutGil());
   module.attr("CPU_STEP_BLOCK") = kStepBlock;

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "torch_internals/prefetch.h"
+
 namespace gradbuf {
 
 Use Slot::use() const {

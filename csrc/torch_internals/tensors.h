@@ -55,12 +55,6 @@ inline void point_at(const at::Tensor& tensor, const at::Tensor& memory) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(memory.getIntrusivePtr());
 }
 
-inline void prefetch_metadata(const at::Tensor& tensor) {
-  for (size_t line = 0; line < sizeof(c10::TensorImpl); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(tensor.unsafeGetTensorImpl()) + line);
-  }
-}
-
 // Recognises a tensor without keeping its memory.
 class WeakTensor {
  public:
