@@ -45,7 +45,7 @@ def tiny_tensors(setting: Setting) -> Iterator[Table]:
 
     entrants = {BARE: Contender, "gradbuf": Gradbuf} | peers.unsharded(task)
     title = f"time added to a step by {2 * layers:,} tiny tensors"
-    yield _added("tiny", title, *_time(setting, task, entrants, turn, 101), gradbuf=0.7)
+    yield _added("tiny", title, *_time(setting, task, entrants, turn, 301), gradbuf=0.7)
 
 
 def tiny_steps(setting: Setting) -> Iterator[Table]:

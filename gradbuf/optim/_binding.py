@@ -194,7 +194,8 @@ class Binding:
         return [error, *members, *options, *self._settings(engine)]
 
     def check_all_wrapped(self) -> None:
-        for index, (param, owner) in enumerate(zip(self._params, self._owners, strict=True)):
+        pairs = () if all(self._owners) else zip(self._params, self._owners, strict=True)
+        for index, (param, owner) in enumerate(pairs):
             if owner is None and param.requires_grad:
                 raise RuntimeError(
                     f"gradbuf: the optimizer's parameter {index}, of shape {tuple(param.shape)}, "

@@ -31,6 +31,7 @@ class Work:
         self.norm_weights = [local.norm_weight for local in self.local_params]
         self.positions = [item.position for item in items]
         self._slots = [(local.engine.buffer, local.slot) for local in self.local_params]
+        self._engines = {local.engine for local in self.local_params}
         self._part: tuple[bytes, Work] | None = None
 
     def __len__(self) -> int:
@@ -44,6 +45,8 @@ class Work:
         return [buffer.owned[slot] for buffer, slot in self._slots]
 
     def weights(self) -> list[torch.Tensor]:
+        if all(engine.weights is None for engine in self._engines):
+            return list(self.params)
         return [local.weight for local in self.local_params]
 
     @functools.cached_property
