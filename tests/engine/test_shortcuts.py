@@ -167,10 +167,10 @@ def bytes_in_messages(rank):
     model = wrap(Stack(), bucket_cap_mb=1)
     with torch.profiler.profile(record_shapes=True) as profile:
         loss_of(model(batch(rank))).backward()
-    sent = [event for event in profile.events() if event.name == "gloo:all_to_all"]
-    messages = [event for event in sent if event.input_dtypes[0] == "int"]
+    events = profile.profiler.kineto_results.events()
+    messages = [e for e in events if e.name() == "gloo:all_to_all" and e.dtypes()[0] == "int"]
     # Each rank sends a copy to each.
-    return [4 * torch.Size(event.input_shapes[0]).numel() // rank.world for event in messages]
+    return [4 * torch.Size(event.shapes()[0]).numel() // rank.world for event in messages]
 
 
 @pytest.mark.cpu_only
