@@ -27,9 +27,16 @@ class BucketReduction {
   virtual at::Tensor wait() = 0;
 };
 
+// For shards of unequal sizes: rank r owns the elements from bounds[r] to bounds[r + 1].
+using Bounds = std::vector<int64_t>;
+
 // Chooses one. `wire`: the dtype in which gradients travel. `sharded`: only this rank's shard of
-// the bucket need hold the sum afterwards.
+// the bucket need hold the sum afterwards. `uneven` is empty if the shards are equal.
 std::shared_ptr<BucketReduction> launch_reduction(
-    const at::Tensor& bucket, at::ScalarType wire, bool sharded, Communicator& comm);
+    const at::Tensor& bucket,
+    at::ScalarType wire,
+    bool sharded,
+    const Bounds& uneven,
+    Communicator& comm);
 
 } // namespace gradbuf

@@ -24,6 +24,28 @@ bool has_better_route(const Backend& over, const at::Tensor& tensor) {
   return over.can.needs_own_routes && tensor.is_cpu() && over.group->getSize() > 1;
 }
 
+Bounds even_bounds(int64_t numel, int ranks) {
+  Bounds bounds;
+  for (int rank = 0; rank <= ranks; ++rank) {
+    bounds.push_back(numel / ranks * rank);
+  }
+  return bounds;
+}
+
+at::Tensor shard_at(const at::Tensor& flat, const Bounds& bounds, int rank) {
+  return flat.slice(0, bounds.at(rank), bounds.at(rank + 1));
+}
+
+// How many of the elements from `begin` to `end` each rank owns.
+std::vector<int64_t> overlaps(const Bounds& bounds, int64_t begin, int64_t end) {
+  std::vector<int64_t> counts;
+  for (size_t rank = 0; rank + 1 < bounds.size(); ++rank) {
+    counts.push_back(
+        std::clamp(bounds[rank + 1], begin, end) - std::clamp(bounds[rank], begin, end));
+  }
+  return counts;
+}
+
 } // namespace
 
 bool worth_sending_to_all(const at::Tensor& tensor, int ranks) {
@@ -95,8 +117,10 @@ Handle Communicator::start(
   return track(over, tensor, {all_reduce(*over.group, {tensor}, op)});
 }
 
-Handle Communicator::exchange(const Backend& over, const at::Tensor& sent, Versions versions) {
-  Handle handle = track(over, versions.result, {all_to_all(*over.group, sent, versions.received)});
+Handle Communicator::exchange(
+    const Backend& over, const at::Tensor& sent, Versions versions, Splits splits) {
+  Handle handle = track(
+      over, versions.result, {all_to_all(*over.group, sent, versions.received, std::move(splits))});
   handle.versions = std::make_shared<Versions>(std::move(versions));
   return handle;
 }
@@ -118,8 +142,8 @@ at::Tensor Communicator::scratch(size_t bytes) {
 // In the order of the ranks, so that all of them get the same bits.
 void Communicator::reduce(Versions& versions) {
   at::Tensor flat = versions.result.view({-1});
-  const at::Tensor by_rank =
-      std::exchange(versions.received, at::Tensor()).view({-1, flat.numel()});
+  const at::Tensor by_rank = std::exchange(versions.received, at::Tensor())
+                                 .view({flat.numel() > 0 ? -1 : 0, flat.numel()});
   for (int64_t rank = 1; rank < by_rank.size(0); ++rank) {
     const at::Tensor so_far = rank == 1 ? by_rank[0] : flat;
     versions.op == c10d::ReduceOp::MAX ? at::maximum_out(flat, so_far, by_rank[rank])
@@ -166,13 +190,7 @@ Handle Communicator::gather_shards(const at::Tensor& flat, Among among) {
   }
   if (const int ranks = over.group->getSize();
       has_better_route(over, flat) && ranks <= kMaxBroadcasts) {
-    std::vector<Work> works;
-    c10d::BroadcastOptions options;
-    for (options.rootRank = 0; options.rootRank < ranks; ++options.rootRank) {
-      std::vector<at::Tensor> shard{flat.view({ranks, -1})[options.rootRank]};
-      works.push_back(over.group->broadcast(shard, options));
-    }
-    return track(over, flat, std::move(works));
+    return from_each_owner(over, flat, even_bounds(flat.numel(), ranks), broadcast_from);
   }
   const bool coalesced = !over.can.needs_own_routes;
   return track(over, flat, {all_gather(*over.group, {shard_of(flat, among)}, {flat}, coalesced)});
@@ -182,6 +200,49 @@ Handle Communicator::swap_shards(const at::Tensor& flat, Among among) {
   const Backend over = backend(among);
   const at::Tensor received = at::empty_like(flat);
   return track(over, received, {all_to_all(*over.group, flat, received)});
+}
+
+Handle Communicator::from_each_owner(
+    const Backend& over, const at::Tensor& flat, const Bounds& bounds, Rooted collective) {
+  std::vector<Work> works;
+  for (int owner = 0; owner < over.group->getSize(); ++owner) {
+    if (bounds.at(owner) < bounds.at(owner + 1)) {
+      works.push_back(collective(*over.group, {shard_at(flat, bounds, owner)}, owner));
+    }
+  }
+  return track(over, flat, std::move(works));
+}
+
+// On a ring, a reduce for each owner sends the bytes of one reduce-scatter. Gloo's sends more.
+Handle Communicator::sum_uneven_shards(const at::Tensor& bucket, const Bounds& bounds) {
+  const Backend over = backend(Among::kAll);
+  if (over.can.waits_on_stream) {
+    return from_each_owner(over, bucket, bounds, reduce_to);
+  }
+  if (!bucket.is_cpu()) {
+    return sum(bucket);
+  }
+  const at::Tensor shard = shard_at(bucket, bounds, rank_);
+  const at::Tensor received = at::empty({world_ * shard.numel()}, bucket.options());
+  return exchange(
+      over, bucket, {shard, received, c10d::ReduceOp::SUM},
+      {overlaps(bounds, 0, bucket.numel()), std::vector<int64_t>(world_, shard.numel())});
+}
+
+Handle Communicator::gather_uneven_shards(const at::Tensor& flat, const Bounds& bounds) {
+  return from_each_owner(backend(Among::kAll), flat, bounds, broadcast_from);
+}
+
+Handle Communicator::recut_shards(const at::Tensor& flat, const Bounds& bounds) {
+  const Backend over = backend(Among::kAll);
+  const Bounds even = even_bounds(flat.numel(), world_);
+  // A copy, since this rank's two shards may overlap.
+  const at::Tensor sent = shard_at(flat, even, rank_).clone();
+  Splits splits{
+      overlaps(bounds, even[rank_], even[rank_ + 1]),
+      overlaps(even, bounds.at(rank_), bounds.at(rank_ + 1))};
+  const at::Tensor received = shard_at(flat, bounds, rank_);
+  return track(over, sent, {all_to_all(*over.group, sent, received, std::move(splits))});
 }
 
 std::optional<c10::Stream> Communicator::side_stream(at::Device device) {

@@ -116,6 +116,12 @@ class Communicator {
   // The result holds every rank's version of this rank's shard.
   Handle swap_shards(const at::Tensor& flat, Among among);
 
+  // These work in place on shards of unequal sizes, among all ranks.
+  Handle sum_uneven_shards(const at::Tensor& bucket, const Bounds& bounds);
+  Handle gather_uneven_shards(const at::Tensor& flat, const Bounds& bounds);
+  // Fills each rank's uneven shard from the ranks' equal ones.
+  Handle recut_shards(const at::Tensor& flat, const Bounds& bounds);
+
   bool connected() const {
     return static_cast<bool>(buckets_.group);
   }
@@ -154,10 +160,16 @@ class Communicator {
   void close();
 
  private:
+  using Rooted = Work (*)(c10d::ProcessGroup&, Tensors, int root);
+
   void check_open() const;
   Backend backend(Among among) const;
   Handle start(const Backend& over, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
-  Handle exchange(const Backend& over, const at::Tensor& sent, Versions versions);
+  Handle exchange(
+      const Backend& over, const at::Tensor& sent, Versions versions, Splits splits = {});
+  // One collective for each shard that is not empty, with its owner as the root.
+  Handle from_each_owner(
+      const Backend& over, const at::Tensor& flat, const Bounds& bounds, Rooted collective);
   at::Tensor scratch(size_t bytes);
   void reduce(Versions& versions);
   Handle track(const Backend& over, at::Tensor tensor, std::vector<Work> works);

@@ -7,13 +7,11 @@
 namespace gradbuf {
 namespace {
 
-// An all-reduce or a reduce-scatter, in place.
+// An all-reduce or a reduce-scatter in place, which `handle` has started.
 class PlainReduction final : public BucketReduction {
  public:
-  PlainReduction(at::Tensor bucket, bool sharded, Communicator& comm)
-      : bucket_(std::move(bucket)),
-        comm_(comm),
-        handle_(sharded ? comm.sum_shards(bucket_) : comm.sum(bucket_)) {}
+  PlainReduction(at::Tensor bucket, Handle handle, Communicator& comm)
+      : bucket_(std::move(bucket)), comm_(comm), handle_(std::move(handle)) {}
 
   bool free_scratch(bool may_wait) override {
     // An error is left for wait(), whose caller marks the group as broken.
@@ -204,12 +202,77 @@ class NodeFirstReduction final : public BucketReduction {
   std::optional<CompressedReduction> crossing_;
 };
 
+// Uneven shards on a 16-bit wire. The ranks sum equal shards, or one owner would receive a whole
+// bucket from every rank. They then hand the sums to their owners, in fp32.
+class RecutReduction final : public BucketReduction {
+ public:
+  RecutReduction(at::Tensor bucket, at::ScalarType wire, Bounds bounds, Communicator& comm)
+      : bucket_(std::move(bucket)),
+        bounds_(std::move(bounds)),
+        comm_(comm),
+        stream_(comm.side_stream(bucket_.device())),
+        even_(launch_reduction(bucket_, wire, /*sharded=*/true, /*uneven=*/{}, comm)) {
+    if (comm_.waits_on_stream()) {
+      hand_over();
+    }
+  }
+
+  bool launched_all() override {
+    // A sharded reduction on a 16-bit wire is over once it has nothing more to launch.
+    if (even_ && even_->launched_all()) {
+      hand_over();
+    }
+    return !even_;
+  }
+
+  at::Tensor wait() override {
+    if (even_) {
+      hand_over();
+    }
+    {
+      // The copy that was sent belongs to this stream, which may reuse it only afterwards.
+      const c10::OptionalStreamGuard guard(stream_);
+      comm_.wait(handle_);
+    }
+    if (stream_) {
+      // Keeps the reader from seeing the bucket before its sum.
+      make_wait(current_stream(bucket_.device()), *stream_);
+    }
+    return bucket_;
+  }
+
+ private:
+  void hand_over() {
+    const c10::OptionalStreamGuard guard(stream_);
+    even_->wait();
+    even_.reset();
+    handle_ = comm_.recut_shards(bucket_, bounds_);
+  }
+
+  at::Tensor bucket_;
+  Bounds bounds_;
+  Communicator& comm_;
+  std::optional<c10::Stream> stream_;
+  std::shared_ptr<BucketReduction> even_;
+  Handle handle_;
+};
+
 } // namespace
 
 std::shared_ptr<BucketReduction> launch_reduction(
-    const at::Tensor& bucket, at::ScalarType wire, bool sharded, Communicator& comm) {
+    const at::Tensor& bucket,
+    at::ScalarType wire,
+    bool sharded,
+    const Bounds& uneven,
+    Communicator& comm) {
   if (wire == at::kFloat || !comm.connected() || bucket.numel() == 0) {
-    return std::make_shared<PlainReduction>(bucket, sharded, comm);
+    Handle handle = !uneven.empty() ? comm.sum_uneven_shards(bucket, uneven)
+        : sharded                   ? comm.sum_shards(bucket)
+                                    : comm.sum(bucket);
+    return std::make_shared<PlainReduction>(bucket, std::move(handle), comm);
+  }
+  if (!uneven.empty()) {
+    return std::make_shared<RecutReduction>(bucket, wire, uneven, comm);
   }
   if (comm.knows_nodes()) {
     return std::make_shared<NodeFirstReduction>(bucket, wire, sharded, comm);

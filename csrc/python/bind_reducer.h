@@ -72,6 +72,9 @@ inline void bind_reducer(py::module_& module) {
             self.buffer.slot(i).shard({begin, end}, grad.value_or(at::Tensor()));
           })
       .def(
+          "set_uneven_bounds",
+          [](Member& self, size_t i, Bounds bounds) { self.buffer.buckets.at(i).uneven = bounds; })
+      .def(
           "last_backward_of",
           [](Member& self, size_t i) { return self.buffer.params.at(i).last_backward; })
       .def("grads", &Member::grads)

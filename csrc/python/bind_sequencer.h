@@ -99,6 +99,15 @@ inline void bind_sequencer(py::module_& module) {
           WithoutGil())
       .def("sum", collective(&Communicator::sum), WithoutGil())
       .def("gather_shards", collective(&Communicator::gather_shards), WithoutGil())
+      .def(
+          "gather_uneven_shards",
+          [](Sequencer& self, const at::Tensor& flat, const Bounds& bounds) {
+            return self.locked([&](Communicator& comm) {
+              comm.wait_until_free();
+              return comm.gather_uneven_shards(flat.variable_data(), bounds);
+            });
+          },
+          WithoutGil())
       .def("wait", &Sequencer::wait, WithoutGil())
       .def("serve_as_joined", &Sequencer::serve_as_joined, WithoutGil())
       .def("leave_join", &Sequencer::leave_join, WithoutGil())

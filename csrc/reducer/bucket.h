@@ -12,6 +12,8 @@ struct Bucket {
   at::Tensor flat;
   std::vector<size_t> slots;
   std::string label;
+  // Empty unless it is sharded unevenly.
+  Bounds uneven;
   // In the launch order of the running sync.
   size_t position = 0;
 

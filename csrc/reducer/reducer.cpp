@@ -214,8 +214,9 @@ void Reducer::launch(size_t index, Bucket::State when, Communicator& comm) {
   RECORD_USER_SCOPE(bucket.label);
   pass.value().prepare(bucket, when);
   comm.wait_until_free();
-  bucket.reduction = pass->hooked ? buffer.engine.run_comm_hook(buffer.grad_bucket(index))
-                                  : launch_reduction(bucket.flat, wire_, options.sharded, comm);
+  bucket.reduction = pass->hooked
+      ? buffer.engine.run_comm_hook(buffer.grad_bucket(index))
+      : launch_reduction(bucket.flat, wire_, options.sharded, bucket.uneven, comm);
   comm.follow(bucket.reduction);
   bucket.state = when;
 }
@@ -227,15 +228,15 @@ void Reducer::rehearse(Communicator& comm) {
     return;
   }
   buffer.queue.follow_current_stream();
-  std::set<int64_t> sizes{0};
+  std::set<std::pair<int64_t, Bounds>> kinds{{0, {}}};
   for (const Bucket& bucket : buffer.buckets) {
-    if (sizes.insert(bucket.flat.numel()).second) {
+    if (kinds.emplace(bucket.flat.numel(), bucket.uneven).second) {
       // Zeros sum to zeros, so a bucket that holds nothing else needs no copy.
       const auto [least, most] = at::aminmax(bucket.flat);
       const bool zero = least.item<float>() == 0 && most.item<float>() == 0;
       const at::Tensor zeros = zero ? bucket.flat : at::zeros_like(bucket.flat);
       comm.wait_until_free();
-      launch_reduction(zeros, wire_, options.sharded, comm)->wait();
+      launch_reduction(zeros, wire_, options.sharded, bucket.uneven, comm)->wait();
     }
   }
 }

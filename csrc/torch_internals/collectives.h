@@ -24,9 +24,27 @@ inline Work all_reduce(c10d::ProcessGroup& group, Tensors tensor, c10d::ReduceOp
   return group.allreduce(tensor, options);
 }
 
-inline Work all_to_all(c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received) {
-  std::vector<int64_t> equal;
-  return group.GRADBUF_RENAMED(alltoall_base, all_to_all_single)(received, sent, equal, equal);
+inline Work reduce_to(c10d::ProcessGroup& group, Tensors tensor, int root) {
+  c10d::ReduceOptions options;
+  options.rootRank = root;
+  return group.reduce(tensor, options);
+}
+
+inline Work broadcast_from(c10d::ProcessGroup& group, Tensors tensor, int root) {
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  return group.broadcast(tensor, options);
+}
+
+// How many elements go to each rank, and come from each. Empty if all parts are equal.
+struct Splits {
+  std::vector<int64_t> sent, received;
+};
+
+inline Work all_to_all(
+    c10d::ProcessGroup& group, at::Tensor sent, at::Tensor received, Splits splits = {}) {
+  return group.GRADBUF_RENAMED(alltoall_base, all_to_all_single)(
+      received, sent, splits.received, splits.sent);
 }
 
 inline Work reduce_scatter(c10d::ProcessGroup& group, Tensors shard, Tensors whole) {

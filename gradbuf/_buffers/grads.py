@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradbuf import _C
+from gradbuf._buffers.bounds import Bounds, cut_buckets, even_bounds, rank_at
 from gradbuf._buffers.inventory import Entry, Inventory
 from gradbuf._buffers.layout import BucketLayout, Layout
 from gradbuf._buffers.shard import Shard
@@ -34,6 +35,7 @@ class GradBuffer:
         self._device = inventory.device
         self.reducer = reducer
         self._layout = layout
+        self._comm = comm
         self._rank = comm.rank
         self._world = comm.world
         self._resume_local_sums = functools.partial(comm.sequencer.resume_local_sums, reducer)
@@ -41,9 +43,14 @@ class GradBuffer:
         self._provisional: set[int] = set()
         self.segments: list[torch.Tensor] = []
         self.buckets: list[BucketLayout] = []
+        # By bucket, once sharded.
+        self.bounds: list[Bounds] = []
+        # The slots that must each lie whole on one rank.
+        self.kept_whole: frozenset[int] = frozenset()
         # By slot. `owned` is what a sync leaves valid: all of `main_grad`, or a flat shard of it.
         self.owned: dict[int, torch.Tensor] = {}
         self.shards: dict[int, Shard] = {}
+        self._unsharded: dict[int, torch.Tensor] = {}
         self._sharded_grads: dict[int, ShardedGrad] = {}
         self._has_sharded_grads = False
         self._lone_references = 0
@@ -71,11 +78,13 @@ class GradBuffer:
         segment = self._new_segment(plan)
         self._plans.append(plan)
         self.segments.append(segment)
+        if self.reducer.sharded:
+            self.bounds = self._cut()
         for bucket in plan:
             flat = segment.narrow(0, bucket.start, bucket.numel)
             main_grads = self.reducer.add_bucket(flat, bucket.slots, bucket.offsets)
             self.buckets.append(bucket)
-            self._equip(bucket, main_grads)
+            self._equip(len(self.buckets) - 1, main_grads)
 
     def _new_segment(self, plan: Sequence[BucketLayout]) -> torch.Tensor:
         numel = sum(bucket.numel for bucket in plan)
@@ -96,12 +105,12 @@ class GradBuffer:
             self._provisional.add(slot)
             self._set_main_grad(slot, main_grad)
 
-    def _equip(self, bucket: BucketLayout, main_grads: Sequence[torch.Tensor]) -> None:
-        for slot, main_grad in zip(bucket.slots, main_grads, strict=True):
+    def _equip(self, index: int, main_grads: Sequence[torch.Tensor]) -> None:
+        for slot, main_grad in zip(self.buckets[index].slots, main_grads, strict=True):
             self.owned[slot] = main_grad
             self._set_main_grad(slot, main_grad)
         if self.reducer.sharded:
-            self._shard(bucket)
+            self._shard(index)
 
     def use_fp32_grads(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -115,22 +124,68 @@ class GradBuffer:
     def shard(self, sharded_grads: bool) -> None:
         self._has_sharded_grads = sharded_grads
         self.reducer.sharded = True
-        for bucket in self.buckets:
-            self._shard(bucket)
+        self.bounds = self._cut()
+        for index in range(len(self.buckets)):
+            self._shard(index)
 
-    def _shard(self, bucket: BucketLayout) -> None:
+    def keep_whole(self, slots: Iterable[int]) -> None:
+        """Call shard() next. Collective if the buffer is sharded already, so as to lose nothing."""
+        self.kept_whole = self.kept_whole.union(slots)
+        if self.reducer.sharded:
+            pairs = enumerate(zip(self.bounds, self._cut(), strict=True))
+            if moved := [index for index, (before, after) in pairs if before != after]:
+                self._spread_shards(moved)
+
+    def holder_of(self, bucket: int, offset: int) -> int:
+        """The rank that has the slot at this offset, which is kept whole."""
+        return rank_at(self.bounds[bucket], offset)
+
+    def uneven_bounds(self, bucket: int) -> Bounds:
+        """Empty if the shards are equal."""
+        bounds = self.bounds[bucket]
+        return () if bounds == even_bounds(self.buckets[bucket].numel, self._world) else bounds
+
+    def _cut(self) -> list[Bounds]:
+        numels = {slot: self._entries[slot].param.numel() for slot in self.kept_whole}
+        return cut_buckets(self._plans, numels, self._world)
+
+    def _spread_shards(self, buckets: Iterable[int]) -> None:
+        """Collective. Leaves the gradients of these buckets right for whoever owns them next."""
+        grads = self.reducer.grads(list(self.shards))
+        flags = torch.tensor([grads.left_local, grads.present], dtype=torch.int32)
+        left_local, present = self._comm.sum(flags.to(self._device)).tolist()
+        if left_local:
+            # A sync is still to come, and local sums do not depend on the cut.
+            return self._resume_local_sums()
+        for bucket in (self.buckets[index] for index in buckets if present):
+            flat = torch.zeros(bucket.numel, device=self._device)
+            placed = zip(bucket.slots, bucket.offsets, strict=True)
+            valid = [(slot, at) for slot, at in placed if self._shows_sharded_grad(slot)]
+            for slot, at in valid:
+                flat[at:][self.shards[slot].start : self.shards[slot].stop] = self.owned[slot]
+            # Adding zeros to the bits changes none of them.
+            self._comm.sum(flat.view(torch.int32))
+            for slot, at in valid:
+                whole = self._unsharded[slot]
+                whole.copy_(self.shards[slot].reshape(flat[at : at + whole.numel()]))
+
+    def _shows_sharded_grad(self, slot: int) -> bool:
+        return isinstance(self._entries[slot].param.grad, ShardedGrad)
+
+    def _shard(self, index: int) -> None:
+        bucket, (start, stop) = self.buckets[index], self.bounds[index][self._rank : self._rank + 2]
+        self.reducer.set_uneven_bounds(index, self.uneven_bounds(index))
         if self._has_sharded_grads:
             self.use_fp32_grads(bucket.slots)
-        start, stop = bucket.shard(self._rank, self._world)
         for slot, offset in zip(bucket.slots, bucket.offsets, strict=True):
             # Zeroing `.grad` must not look like a write into `main_grad`, hence `.data`.
-            whole = self.owned[slot].data
+            whole = self._unsharded.setdefault(slot, self.owned[slot].data)
             shard = self.shards[slot] = Shard.of(whole, start - offset, stop - offset)
             self.owned[slot] = shard.cut(whole)
-            if self._has_sharded_grads:
+            if self._has_sharded_grads and slot not in self._sharded_grads:
                 self._new_sharded_grad(slot, whole)
             else:
-                self.reducer.shard(slot, None, shard.start, shard.stop)
+                self.reducer.shard(slot, self._sharded_grads.get(slot), shard.start, shard.stop)
 
     def _new_sharded_grad(self, slot: int, whole: torch.Tensor) -> None:
         name, shard = self._entries[slot].name, self.shards[slot]
@@ -153,6 +208,7 @@ class GradBuffer:
             vars(entry.param).pop("main_grad", None)
         self.segments = []
         self.owned = {}
+        self._unsharded = {}
         self._sharded_grads = {}
 
     def restore_memory(self) -> None:
@@ -164,7 +220,7 @@ class GradBuffer:
         with torch.inference_mode(False):
             for index, (bucket, segment) in enumerate(homes):
                 flat = segment.narrow(0, bucket.start, bucket.numel)
-                self._equip(bucket, self.reducer.refill_bucket(index, flat, bucket.offsets))
+                self._equip(index, self.reducer.refill_bucket(index, flat, bucket.offsets))
 
     def release(self) -> None:
         """Leaves the parameters as plain autograd expects them, with their whole gradients."""

@@ -107,10 +107,6 @@ class BucketLayout:
     slots: tuple[int, ...]
     offsets: tuple[int, ...]  # from `start`
 
-    def shard(self, rank: int, world: int) -> tuple[int, int]:
-        """The range that a rank owns when the bucket is sharded."""
-        return self.numel // world * rank, self.numel // world * (rank + 1)
-
 
 def round_up(numel: int, multiple: int) -> int:
     return -(-numel // multiple) * multiple

@@ -12,6 +12,7 @@ import torch
 from torch.utils import dlpack
 
 from gradbuf import _C, _torch
+from gradbuf._buffers.bounds import Bounds
 from gradbuf._buffers.grads import GradBuffer
 from gradbuf._buffers.inventory import Inventory
 from gradbuf._buffers.layout import BucketLayout, pack
@@ -23,18 +24,18 @@ from gradbuf._torch import patches
 class _FlatWeights:
     """The weights of one bucket and dtype.
 
-    The commonest dtype has the bucket's own layout, so that the ranks' shards are equal. Any other
-    is packed, to waste no memory, and its shards differ in size.
+    The commonest dtype has the bucket's own layout, and so its shards. Any other is packed, to
+    waste no memory, and only each rank itself knows where its shard lies.
     """
 
     flat: torch.Tensor
-    uneven_shard: tuple[int, int] | None
+    packed_shard: tuple[int, int] | None
 
-    def gather_unevenly(self, comm: CommContext) -> _C.Transfer:
-        assert self.uneven_shard is not None
+    def gather_packed(self, comm: CommContext) -> _C.Transfer:
+        assert self.packed_shard is not None
         # Adding zeros to the bits changes none of them.
-        self.flat[: self.uneven_shard[0]].zero_()
-        self.flat[self.uneven_shard[1] :].zero_()
+        self.flat[: self.packed_shard[0]].zero_()
+        self.flat[self.packed_shard[1] :].zero_()
         return comm.sequencer.sum(self.flat.view(torch.int32))
 
 
@@ -49,10 +50,17 @@ class _Home:
 
     params: list[torch.nn.Parameter]
     addresses: object
+    bounds: Bounds
+    uneven: bool
     flats: list[_FlatWeights]
-    """With the evenly sharded dtype first."""
+    """With the commonest dtype first."""
     stored: list[torch.nn.Parameter]
     """Those that have elements, and so a storage of their own."""
+
+    def start_gather(self, sequencer: _C.Sequencer) -> _C.Transfer:
+        if self.uneven:
+            return sequencer.gather_uneven_shards(self.flats[0].flat, self.bounds)
+        return sequencer.gather_shards(self.flats[0].flat)
 
 
 class WeightBuffer:
@@ -77,7 +85,7 @@ class WeightBuffer:
         self._gathers.await_all()
 
     def adopt(self) -> None:
-        """Moves in the weights that are not here: new ones, and those whose `.data` was set."""
+        """Moves in the weights that are not here: new or cut anew, or whose `.data` was set."""
         self.await_gathers()
         away = [bucket for bucket in range(len(self._buffer.buckets)) if self._is_away(bucket)]
         if away:
@@ -86,11 +94,14 @@ class WeightBuffer:
         for bucket in away:
             flats, params = self._move_in(self._buffer.buckets[bucket]), self._params(bucket)
             stored = [param for param in params if param.numel() > 0]
-            self._homes[bucket] = _Home(params, _addresses(params), flats, stored)
+            bounds, uneven = self._buffer.bounds[bucket], bool(self._buffer.uneven_bounds(bucket))
+            self._homes[bucket] = _Home(params, _addresses(params), bounds, uneven, flats, stored)
 
     def _is_away(self, bucket: int) -> bool:
         home = self._homes.get(bucket)
-        return home is None or home.addresses != _addresses(home.params)
+        if home is None or home.bounds != self._buffer.bounds[bucket]:
+            return True
+        return home.addresses != _addresses(home.params)
 
     def _move_in(self, bucket: BucketLayout) -> list[_FlatWeights]:
         by_dtype: dict[torch.dtype, dict[int, int]] = collections.defaultdict(dict)
@@ -111,7 +122,7 @@ class WeightBuffer:
             for slot, offset in offsets.items():
                 self._move(slot, flat[offset : offset + numels[slot]])
             flats.append(_FlatWeights(flat, shard))
-        return sorted(flats, key=lambda weights: weights.uneven_shard is not None)
+        return sorted(flats, key=lambda weights: weights.packed_shard is not None)
 
     def _move(self, slot: int, home: torch.Tensor) -> None:
         param, shard = self._inventory.entries[slot].param, self._buffer.shards[slot]
@@ -132,8 +143,8 @@ class WeightBuffer:
             return
         order = self._in_forward_order(buckets)
         # These are small, and hold zeros meanwhile, which a reader could not tell from weights.
-        uneven = [weights for bucket in order for weights in self._homes[bucket].flats[1:]]
-        for handle in [weights.gather_unevenly(self._comm) for weights in uneven]:
+        packed = [weights for bucket in order for weights in self._homes[bucket].flats[1:]]
+        for handle in [weights.gather_packed(self._comm) for weights in packed]:
             self._comm.sequencer.wait(handle)
         module = self._inventory.module() if overlap else None
         if module is not None:
@@ -146,7 +157,7 @@ class WeightBuffer:
         for bucket, home in homes.items():
             if bucket in guarded:
                 self._poison(bucket)
-            transfers[bucket] = self._comm.sequencer.gather_shards(home.flats[0].flat)
+            transfers[bucket] = home.start_gather(self._comm.sequencer)
         unguarded = []
         for bucket, transfer in transfers.items():
             launched, params = itertools.repeat(transfer).__next__, homes[bucket].params
@@ -167,7 +178,7 @@ class WeightBuffer:
     def _stale_parts(self, bucket: int) -> Iterator[torch.Tensor]:
         """Unchanged weights are spared: they get the same bits again, and a graph may read them."""
         layout, flat = self._buffer.buckets[bucket], self._homes[bucket].flats[0].flat
-        own_start, own_stop = layout.shard(self._comm.rank, self._comm.world)
+        own_start, own_stop = self._buffer.bounds[bucket][self._comm.rank : self._comm.rank + 2]
         spans = zip(layout.slots, layout.offsets, (*layout.offsets[1:], layout.numel), strict=True)
         for stale, run in itertools.groupby(spans, key=lambda span: span[0] in self._changed):
             if stale:

@@ -8,6 +8,7 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
         "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded
+        "held_by": {name: the rank whose index has its state}, if another rank holds it whole
         "other_state": the entries that belong to no parameter
         "unjoinable": {name: (order, start, stop)} of state that fits only this rank's shard, if any
     "extra": the caller's
@@ -27,7 +28,7 @@ from gradbuf._buffers import LocalTensor, Shard
 from gradbuf._checkpoint import names
 from gradbuf._checkpoint.group import CheckpointGroup
 from gradbuf._engine import owner_of
-from gradbuf.optim import _state
+from gradbuf.optim import _state, _whole_state
 from gradbuf.optim._interface import gradients_of
 
 _Leaf = dict[str, Any]
@@ -92,6 +93,7 @@ class Contents:
             if _is_stored_apart(value) and owner_of(value) is None
         }
         self._optimizer: dict[str, Any] | None = None
+        self._held_by: dict[str, int] = {}
         self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Shard | None]] = {}
         if optimizer is not None:
             self._read_optimizer(model, optimizer)
@@ -128,7 +130,10 @@ class Contents:
             settings = {k: v for k, v in values.items() if k not in ("params", "param_names")}
             groups.append({"algorithm": algorithm, "params": own, "settings": settings})
             for param, index, name in zip(group["params"], values["params"], own, strict=True):
-                if state := saved["state"].get(index):
+                state = saved["state"].get(index, {})
+                if _whole_state.HELD_BY in state:
+                    self._held_by[name] = self._rank_of_holder(name, state[_whole_state.HELD_BY])
+                elif state:
                     state, held = _state.with_plain_keys(state, param)
                     if held is None and (gradients := gradients_of(optimizer)):
                         held = gradients.binding.held.get(param)
@@ -139,6 +144,13 @@ class Contents:
                         self.checksums[self._outline_key(name)] = _state.outline(state, param, held)
         others = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
         self._optimizer = {"groups": groups, "other_state": others}
+
+    def _rank_of_holder(self, name: str, holder: int) -> int:
+        if holder not in self._group.members:
+            raise ValueError(
+                f"the state of '{name}' is on rank {holder}, which process_group lacks"
+            )
+        return self._group.members.index(holder)
 
     def _outline_key(self, name: str) -> str:
         # No name in a model starts with a dot.
@@ -188,9 +200,11 @@ class Contents:
             return leaf("optimizer", name, f"/{key}", value, None)
 
         states = {n: {key: entry(n, key) for key in s} for n, (_, s, _) in self._state.items()}
+        # A reader that does not know "held_by" must fail, and not start without that state.
+        states |= {name: {_whole_state.HELD_BY: {}} for name in self._held_by}
         params = (name for name, value in self._model.items() if isinstance(value, nn.Parameter))
         local = (n for n in params if self._keys[n] in varying or n in self._in_subgroups)
-        optimizer = {"state": states, "unjoinable": ungatherable}
+        optimizer = {"state": states, "unjoinable": ungatherable, "held_by": self._held_by}
         index = {
             "model": {name: leaf("model", name, "", v, None) for name, v in self._model.items()},
             "modules": self._modules,

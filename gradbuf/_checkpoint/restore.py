@@ -5,6 +5,7 @@ Everything is read into host memory first, so that a failure on any rank changes
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from gradbuf._buffers import LocalTensor, Shard
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.group import CheckpointGroup
-from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim import _fingerprint, _state, _whole_state
 from gradbuf.optim._interface import check_loadable, gradients_of
 
 if TYPE_CHECKING:
@@ -30,6 +31,10 @@ def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) ->
         if only:
             more = f" and {len(only) - 1} more" if len(only) > 1 else ""
             raise ValueError(f"{has} has '{min(only)}'{more}, which {lacks} lacks")
+
+
+def _read_index(reader: Reader, rank: int) -> Any:
+    return contents.from_bytes(reader.read_bytes(contents.index_key(rank)))
 
 
 class Restorer:
@@ -47,7 +52,8 @@ class Restorer:
             raise ValueError(f"the checkpoint lacks this rank's part, {group.coordinates}")
         same_world = same_world and manifest.ranks[group.rank] == group.coordinates
         source = group.rank if same_world else manifest.ranks.index(group.coordinates)
-        self._index = contents.from_bytes(reader.read_bytes(contents.index_key(source)))
+        self._index_of = functools.cache(functools.partial(_read_index, reader))
+        self._index = self._index_of(source)
         if self._index["rank_local"] and not same_world:
             raise ValueError(
                 f"'{self._index['rank_local'][0]}' differs between the {len(manifest.ranks)} ranks "
@@ -136,11 +142,16 @@ class Restorer:
             indices = [next(numbers) for _ in own]
             groups.append(group | settings | {"params": indices})
             for param, name, index in zip(group["params"], own, indices, strict=True):
-                wanted = ours.binding.shard_of(param) if ours else None
+                local = ours.binding.local_params.get(id(param)) if ours else None
+                wanted = None if local is None else local.shard
                 self._check_same_shard(name, wanted)
+                if local is not None and local.elsewhere:
+                    if name in saved["state"]:
+                        states[index] = _whole_state.note_of(local)
+                    continue
                 state = {
                     key: self._plan_entry(leaf, param, wanted)
-                    for key, leaf in saved["state"].get(name, {}).items()
+                    for key, leaf in self._saved_state(name).items()
                     if ours or key != _state.MASTER
                 }
                 if state:
@@ -148,6 +159,11 @@ class Restorer:
         self.optimizer_state = {"state": states, "param_groups": groups}
         if gradients_of(optimizer):
             check_loadable(optimizer, self.optimizer_state)
+
+    def _saved_state(self, name: str) -> dict[Any, Any]:
+        holder = self._index["optimizer"].get("held_by", {}).get(name)
+        index = self._index if holder is None else self._index_of(holder)
+        return index["optimizer"]["state"].get(name, {})
 
     def _check_same_shard(self, name: str, wanted: Shard | None) -> None:
         saved = self._index["optimizer"].get("unjoinable", {}).get(name)

@@ -150,11 +150,18 @@ class Engine:
         registry.note_change()
         self.comm.sequencer.rehearse(self.reducer)
 
-    def shard(self) -> None:
-        """Collective. Shards the gradients, and moves the weights into flat tensors."""
-        if self.weights is None:
+    def shard(self, whole: frozenset[int]) -> None:
+        """Collective. Shards the gradients, and moves the weights into flat tensors.
+
+        Each slot of `whole` goes to a single rank, which may move the shards of all others.
+        """
+        if self.weights is None or not whole <= self.buffer.kept_whole:
+            if self.weights is not None:
+                self.weights.await_gathers()
+            self.buffer.restore_memory()
+            self.buffer.keep_whole(whole)
             self.shard_gradients()
-            self.weights = WeightBuffer(self.inventory, self.buffer, self.comm)
+            self.weights = self.weights or WeightBuffer(self.inventory, self.buffer, self.comm)
             self.weights.adopt()
 
     def first_unused_gradient(self) -> str | None:

@@ -19,7 +19,7 @@ from gradbuf import _devices
 from gradbuf._buffers import Shard, check_unshared_memory
 from gradbuf._engine import Engine, registry
 from gradbuf._errors import as_flag, warn
-from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim import _fingerprint, _inner, _state, _whole_state
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam
 from gradbuf.optim._work import Item, Work
@@ -31,9 +31,10 @@ class Options:
     unused_as_zero: bool
     shard: bool
     overlap_gather: bool
+    elementwise: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("unused_as_zero", "shard", "overlap_gather"):
+        for name in ("unused_as_zero", "shard", "overlap_gather", "elementwise"):
             vars(self)[name] = as_flag(name, vars(self)[name])
 
 
@@ -85,6 +86,9 @@ class Binding:
         self._work: Work | None = None
         self._owners: list[Engine | None] = []
         self._agreed: weakref.WeakSet[Engine] = weakref.WeakSet()
+        # The slots that each engine kept whole when the state was last moved to fit its shards.
+        self._fitted: weakref.WeakKeyDictionary[Engine, frozenset[int]]
+        self._fitted = weakref.WeakKeyDictionary()
         self._ever_bound = False
         # With the other engines of the same wrappers, which finish their syncs together.
         self.engines: list[Engine] = []
@@ -218,8 +222,10 @@ class Binding:
             return False
         used = [engine for engine in dict.fromkeys(self._owners) if engine]
         new = [engine for engine in used if engine not in self._agreed]
-        for engine in new:
-            self._agree(engine, describe_options())
+        whole = {engine: self._whole_slots(engine) for engine in used}
+        for engine in used:
+            if engine in new or not whole[engine] <= engine.buffer.kept_whole:
+                self._agree(engine, describe_options())
         for engine in used:
             self._check_fits(engine)
         named = [pair for engine in used for pair in self._named(engine)]
@@ -227,30 +233,52 @@ class Binding:
         self.local_params, self._work = {}, None
         for engine in used:
             if self.options.shard:
-                engine.shard()
+                engine.shard(whole[engine])
             self._agreed.add(engine)
             self._ever_bound = True
-            self._add_local_params(engine)
+            self._add_local_params(engine, whole[engine])
         self.find()
         self._bound, self._work = True, None
-        for engine in new if self.options.shard else ():
-            if sharded := [param for _, param in self._named(engine) if param in self.held]:
+        for engine in used if self.options.shard else ():
+            if self._fitted.get(engine) != engine.buffer.kept_whole:
                 with self.on_device():
-                    _state.reshard(engine, sharded, self.optimizer.state, self.held)
+                    self._move_state(engine, whole[engine])
+                self._fitted[engine] = engine.buffer.kept_whole
         if new and self.widest in new:
             self._warn_if_the_model_may_be_split()
             self._warn_if_no_part_is_marked()
         return True
 
-    def _add_local_params(self, engine: Engine) -> None:
-        mine = {id(param) for _, param in self._named(engine)}
-        for bucket, layout in enumerate(engine.buffer.buckets):
-            for slot in layout.slots:
+    def _whole_slots(self, engine: Engine) -> frozenset[int]:
+        """Of the parameters that cannot be updated in slices, frozen ones too."""
+        slots: set[int] = set()
+        for number, inner in enumerate(self._group_owners if self.options.shard else ()):
+            if _inner.needs_whole_tensors(inner, self.options.elementwise):
+                params = self.optimizer.param_groups[number]["params"]
+                slots.update(engine.slots[id(p)] for p in params if registry.owner_of(p) is engine)
+        return frozenset(slots)
+
+    def _add_local_params(self, engine: Engine, whole: frozenset[int]) -> None:
+        buffer, mine = engine.buffer, {id(param) for _, param in self._named(engine)}
+        for bucket, layout in enumerate(buffer.buckets):
+            for slot, offset in zip(layout.slots, layout.offsets, strict=True):
                 if id(param := engine.inventory.entries[slot].param) in mine:
-                    engine.buffer.use_fp32_grads([slot])
-                    shard, weight = engine.buffer.shards.get(slot), _norm_weight(engine, param)
-                    local = LocalParam(param, engine, slot, bucket, shard, weight)
+                    buffer.use_fp32_grads([slot])
+                    shard, weight = buffer.shards.get(slot), _norm_weight(engine, param)
+                    holder = None
+                    if slot in whole:
+                        shard, holder = None, buffer.holder_of(bucket, offset)
+                    local = LocalParam(param, engine, slot, bucket, shard, weight, holder)
                     self.local_params[id(param)] = local
+
+    def _move_state(self, engine: Engine, whole: frozenset[int]) -> None:
+        """Collective. Brings it to the ranks that own the parameters now."""
+        params, states = [param for _, param in self._named(engine)], self.optimizer.state
+        if sliced := [param for param in params if param in self.held]:
+            _state.reshard(engine, sliced, list(map(self.shard_of, sliced)), states, self.held)
+        if whole:
+            params = [param for param in params if engine.slots[id(param)] in whole]
+            _whole_state.rehome(engine, params, self.local_params, states)
 
     def _warn_if_the_model_may_be_split(self) -> None:
         comm = self.widest.comm

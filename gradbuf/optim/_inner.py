@@ -12,12 +12,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import optim
 from torch.optim import Optimizer
 
 from gradbuf._torch import TorchDispatchMode, schema_of, storage_id, tree_leaves
 from gradbuf.optim._state import State, is_opaque
 
 Scope = Callable[[], contextlib.AbstractContextManager[None]]
+
+# These treat each element by itself, so a shard gets the update that the whole would.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
 
 
 def added_methods(optimizer: Optimizer) -> list[str]:
@@ -94,6 +101,8 @@ class MasterProxy:
     """Stands in the optimizer's group. It has no memory between calls."""
     master: torch.Tensor
     grad: torch.Tensor | None
+    idle: bool = False
+    """Whether another rank updates the parameter."""
     replaced: bool = False
     """Whether the optimizer has assigned `.data`."""
     final_grad: torch.Tensor | None = None
@@ -140,7 +149,14 @@ def _is_from(optimizer: Optimizer, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(optimizer).__mro__)
 
 
-def quantizes_in_blocks(optimizer: Optimizer) -> bool:
+def needs_whole_tensors(optimizer: Optimizer, elementwise: bool) -> bool:
+    """`elementwise` is the user's word on optimizers that gradbuf does not know."""
+    if isinstance(optimizer, (optim.Muon, optim.Adafactor)) or _quantizes_in_blocks(optimizer):
+        return True
+    return not elementwise and type(optimizer) not in _ELEMENTWISE
+
+
+def _quantizes_in_blocks(optimizer: Optimizer) -> bool:
     if _is_from(optimizer, "bitsandbytes"):
         return getattr(getattr(optimizer, "args", None), "optim_bits", 32) < 32
     return _is_from(optimizer, "torchao") and getattr(optimizer, "block_size", math.inf) < math.inf

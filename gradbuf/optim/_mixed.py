@@ -14,11 +14,10 @@ import torch
 from torch import optim
 
 from gradbuf import _torch
-from gradbuf._errors import as_flag
 from gradbuf._torch import tree_leaves, tree_map
 from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _fingerprint, _inner, _state
+from gradbuf.optim import _fingerprint, _inner, _state, _whole_state
 from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import Tokens
@@ -27,12 +26,7 @@ from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam, State
 from gradbuf.optim._work import Work
 
-# These treat each element by itself, so a shard gets the update that the whole would.
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
-)
-# Per-element state of those optimizers and of Muon, whose shapes a load can therefore check.
+# Per-element state of torch's optimizers, whose shapes a load can therefore check.
 _PER_ELEMENT = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", _state.MASTER)
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -41,7 +35,7 @@ _wrapped: weakref.WeakKeyDictionary[optim.Optimizer, weakref.ref[MixedPrecisionO
 _wrapped = weakref.WeakKeyDictionary()
 
 
-def _check_inner(inner: object, shard: bool, elementwise: bool) -> None:
+def _check_inner(inner: object) -> None:
     name = type(inner).__name__
     if not isinstance(inner, optim.Optimizer):
         raise TypeError(f"gradbuf: MixedPrecisionOptimizer takes torch optimizers, not a {name}.")
@@ -59,17 +53,6 @@ def _check_inner(inner: object, shard: bool, elementwise: bool) -> None:
             f"gradbuf: MixedPrecisionOptimizer cannot run {name}, whose step() needs arguments "
             f"({error}). Use a variant that steps from the gradients alone."
         ) from None
-    if shard and _inner.quantizes_in_blocks(inner):
-        raise ValueError(
-            f"gradbuf: {name} quantizes its state in blocks, so it does not treat each element by "
-            "itself, and the ranks' slices could not be joined or cut anew. Use it without "
-            "shard=True."
-        )
-    if shard and not elementwise and type(inner) not in _ELEMENTWISE:
-        raise ValueError(
-            f"gradbuf: shard=True gives an optimizer flat slices, and {name} may need whole "
-            "tensors. If it treats each element by itself, pass elementwise=True."
-        )
 
 
 def _refuse_direct_use(inner: optim.Optimizer, *_: object) -> None:
@@ -93,8 +76,10 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     """Megatron's way of stepping, around an optimizer that was built on the model's parameters.
 
     Several, such as Muon and AdamW, share one norm and one loss scale. The wrapper shares their
-    group objects, so a scheduler may be attached to either. The keywords are those of AdamW, and
-    `elementwise` tells `shard` that an unknown optimizer treats each element by itself.
+    group objects, so a scheduler may be attached to either. The keywords are those of AdamW.
+
+    With `shard`, an optimizer that is known to treat each element by itself gets flat slices, and
+    `elementwise` says that an unknown one does. Any other gets whole tensors, each on one rank.
 
     Methods that an inner optimizer adds, such as eval(), act on the masters and then reach the
     weights. They may be called on either optimizer.
@@ -115,9 +100,9 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
     ) -> None:
         self._inners = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         with _fingerprint.checking_arguments(self._inners):
-            options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
+            options = Options(loss_scale, unused_as_zero, shard, overlap_gather, elementwise)
             for inner in self._inners:
-                _check_inner(inner, options.shard, as_flag("elementwise", elementwise))
+                _check_inner(inner)
             groups = [(inner, group) for inner in self._inners for group in inner.param_groups]
             self._group_owners = [inner for inner, _ in groups]
             self._building = True
@@ -260,14 +245,34 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             return False, None, None
         return True, decision.read(Outcome.NORM), round(decision.read(Outcome.ZEROS))
 
+    def _prepare(self, everything: bool = False) -> Work:
+        work = super()._prepare(everything)
+        for local in work.local_params:
+            if local.holder is not None and not local.elsewhere:
+                _whole_state.check_is_here(f"'{local.name}'", self.state.get(local.param, {}))
+        return work
+
+    def _note_holders(self) -> None:
+        """Call it on all ranks before any of them makes state."""
+        for local in self._binding.local_params.values() if self._gradients.sharded else ():
+            if local.elsewhere:
+                self.state[local.param] = _whole_state.note_of(local)
+            elif local.holder is not None:
+                # torch's tools step an optimizer that has no state, so all ranks must have some.
+                self.state.setdefault(local.param, {})
+
     def _update(self, work: Work, decide: Decide) -> None:
         decision = decide(None)
         if not decision.read(Outcome.PROCEED):
             return
         if (factor := decision.read(Outcome.FACTOR)) != 1:
             self._gradients.multiply(factor)
+        self._note_holders()
         proxies, narrow = [], []
         for local in work.local_params:
+            if local.elsewhere:
+                proxies.append(self._idle_proxy(local))
+                continue
             master, weight = _state.master_of(local, self.state[local.param]), local.weight
             master = (weight if master is None else master).detach()
             # Through `.data`, the optimizer's writes do not look like a layer's.
@@ -300,6 +305,12 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             proxy = self._proxy_tensors[param] = master.new_empty(0)
         return MasterProxy(param, proxy, master, grad)
 
+    def _idle_proxy(self, local: LocalParam) -> MasterProxy:
+        """For a parameter that another rank updates. It is empty, and has no gradient or state."""
+        proxy = self._proxy(local.param, local.weight.detach().float(), None)
+        proxy.idle = True
+        return proxy
+
     @contextlib.contextmanager
     def _show_masters(self, proxies: list[MasterProxy]) -> Iterator[None]:
         """Shows the optimizers masters in place of the parameters, and the state, for one call.
@@ -313,7 +324,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         shown = [(by_param[p], inner) for g, inner in groups for p in g["params"] if p in by_param]
         for proxy, inner in shown:
             proxy.begin()
-            state = self.state.get(proxy.param, {})
+            state = {} if proxy.idle else self.state.get(proxy.param, {})
             inner.state[proxy.tensor] = {k: v for k, v in state.items() if k != _state.MASTER}
         for group in self.param_groups:
             group["params"] = [by_param[p].tensor if p in by_param else p for p in group["params"]]
@@ -327,7 +338,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 group["params"] = params
             for proxy, inner in shown:
                 returned = inner.state.pop(proxy.tensor, {})
-                if returned or proxy.param in self.state:
+                if not proxy.idle and (returned or proxy.param in self.state):
                     state = self.state[proxy.param]
                     for key in state.keys() - returned.keys() - {_state.MASTER}:
                         del state[key]
@@ -335,7 +346,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
 
     @contextlib.contextmanager
     def _show_to_method(self, name: str) -> Iterator[None]:
-        """With shard=True it is collective if the method writes to the weights."""
+        """With shard=True it is collective if the method may write to another rank's weights."""
         if self._showing:
             yield
             return
@@ -356,7 +367,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             finally:
                 for proxy in proxies:
                     proxy.pass_on_attributes()
-                written = [p for p in proxies if p.replaced or writes.touched(p.master)]
+                active = (proxy for proxy in proxies if not proxy.idle)
+                written = [p for p in active if p.replaced or writes.touched(p.master)]
                 self._publish(written, local_params, f"call the optimizer's {name}()")
 
     def _publish(
@@ -369,16 +381,26 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
                 self.state[param][_state.MASTER] = proxy.master
                 (local_params[param].weight if param in local_params else param).copy_(proxy.master)
         torch.autograd.graph.increment_version([proxy.param for proxy in written])
-        if changed := [local_params[p.param] for p in written if p.param in local_params]:
-            for rendezvous, _ in self._meet(call, sharded=False):
-                rendezvous.first_problem(None)
-            with self._binding.on_device():
-                self._gather(changed)
+        changed = [local_params[p.param] for p in written if p.param in local_params]
+        # A rank that holds no part of a tensor cannot see whether the method writes to it.
+        unseen = [local for local in local_params.values() if local.holder is not None]
+        if changed or unseen:
+            meetings = self._meet(call, sharded=False)
+            if any(
+                [rendezvous.first_problem(call if changed else None) for rendezvous, _ in meetings]
+            ):
+                self._note_holders()
+                torch.autograd.graph.increment_version([local.param for local in unseen])
+                with self._binding.on_device():
+                    self._gather(changed + unseen)
 
     def _proxy_for_method(self, param: torch.Tensor, local: LocalParam | None) -> MasterProxy:
         """Needs no gradient buffer, which may be released, and no wrapper yet."""
+        if local is not None and local.elsewhere:
+            return self._idle_proxy(local)
         state = self.state.get(param, {})
         if local is None:
+            _whole_state.check_is_here("a parameter that is not wrapped", state)
             _state.check_shard("a parameter that is not wrapped", self._held_of(param), None)
         master = weight = (param if local is None else local.weight).detach()
         if weight.dtype in _NARROW and _state.MASTER in state:

@@ -54,8 +54,9 @@ def recut(
             f"cut anew: {difference}. Wrap the model with the bucket size that saved it. The "
             "default was then bucket_cap_mb=25."
         )
-    for param in list(held):
-        _state.reshard(params[0].engine, [param], states, held)
+    for local in [local for local in params if local.param in held]:
+        param = local.param
+        _state.reshard(local.engine, [param], [local.shard], states, held)
         # The device still has the optimizer's present state.
         states[param] = tree_map_only(torch.Tensor, torch.Tensor.cpu, states[param])
     return [_state.with_shard_keys(state, p, held.get(p)) for p, state in states.items()]

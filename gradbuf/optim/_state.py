@@ -38,6 +38,13 @@ class LocalParam:
     shard: Shard | None
     norm_weight: float
     """One over the number of ranks that count these elements."""
+    holder: int | None = None
+    """The one rank that updates it, if the optimizer is sharded but needs it whole."""
+
+    @property
+    def elsewhere(self) -> bool:
+        """If so, `grad` and `weight` are empty."""
+        return self.holder not in (None, self.engine.comm.rank)
 
     @property
     def name(self) -> str:
@@ -45,12 +52,17 @@ class LocalParam:
 
     @property
     def grad(self) -> torch.Tensor:
-        return self.engine.buffer.owned[self.slot]
+        buffer = self.engine.buffer
+        if self.holder == self.engine.comm.rank:
+            return buffer.shards[self.slot].reshape(buffer.owned[self.slot])
+        return buffer.owned[self.slot]
 
     @property
     def weight(self) -> torch.Tensor:
         weights = self.engine.weights
-        return self.param if weights is None else weights.owned[self.slot]
+        if weights is None or self.holder == self.engine.comm.rank:
+            return self.param
+        return weights.owned[self.slot]
 
 
 def is_opaque(value: object) -> bool:
@@ -272,15 +284,18 @@ def check_shapes(name: str, state: State, keys: Iterable[str], shape: tuple[int,
 
 
 def reshard(
-    engine: Engine, params: Sequence[torch.Tensor], states: Any, held: dict[torch.Tensor, Shard]
+    engine: Engine,
+    params: Sequence[torch.Tensor],
+    targets: Sequence[Shard | None],
+    states: Any,
+    held: dict[torch.Tensor, Shard],
 ) -> None:
-    """Collective. Moves state between ranks, when wrapping again has cut the parameters elsewhere.
+    """Collective. Moves state between ranks, when the parameters have been cut elsewhere.
 
-    `held` says what each state covers. A frozen parameter's becomes whole. State that these ranks
+    `held` says what each state covers. One without a target becomes whole. State that these ranks
     do not hold exactly once stays as it is, and the step refuses it.
     """
     device = engine.inventory.device
-    targets = [engine.buffer.shards.get(engine.slots[id(param)]) for param in params]
     moves = [held[param] != target for param, target in zip(params, targets, strict=True)]
     anywhere = engine.comm.sum(torch.tensor(moves, dtype=torch.int32).to(device)).tolist()
     for param, target in itertools.compress(zip(params, targets, strict=True), anywhere):

@@ -20,7 +20,7 @@ from gradbuf._comm import Rendezvous, meet
 from gradbuf._engine import Engine
 from gradbuf._errors import warn
 from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
-from gradbuf.optim import _dcp_shards, _fingerprint, _inner, _old_shards, _state
+from gradbuf.optim import _dcp_shards, _fingerprint, _inner, _old_shards, _state, _whole_state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
@@ -84,7 +84,10 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
         for index, param in enumerate(self._binding.params()):
-            if state := saved["state"].get(index):
+            local = self._binding.local_params.get(id(param))
+            if local is not None and local.elsewhere:
+                saved["state"][index] = _whole_state.note_of(local)
+            elif state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
                 held = self._binding.held.get(param)
@@ -101,7 +104,7 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _by_engine(self, sharded: bool) -> dict[Engine, list[LocalParam]]:
         by_engine = collections.defaultdict(list)
         for local in self._binding.local_params.values():
-            if local.shard is not None or not sharded:
+            if local.shard is not None or local.holder is not None or not sharded:
                 by_engine[local.engine].append(local)
         return by_engine
 
@@ -116,7 +119,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             fingerprint = []
             for local in local_params:
                 state, held = self.state.get(local.param, {}), self._held_of(local.param)
-                entries = _state.outline(state, local.param, held)
+                entries = _state.outline(state, local.param, held) if local.holder is None else []
                 fingerprint += [f"{entry} in '{local.name}'" for entry in entries]
             try:
                 difference = rendezvous.first_difference(fingerprint)
@@ -136,6 +139,9 @@ class StoredOptimizer(torch.optim.Optimizer):
                     if held := self._held_of(local.param):
                         _state.check_shard(f"'{local.name}'", held, local.shard)
                         _state.check_cuttable(f"'{local.name}'", self.state[local.param])
+                    if not local.elsewhere:
+                        state = self.state.get(local.param, {})
+                        _whole_state.check_is_here(f"'{local.name}'", state)
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
         """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
@@ -150,6 +156,9 @@ class StoredOptimizer(torch.optim.Optimizer):
         to_cpu = functools.partial(_state.moved, device="cpu", copy=True)
         for index, param in enumerate(self._binding.params()):
             state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
+            local = self._binding.local_params.get(id(param))
+            if local is not None and local.holder is not None:
+                state = _whole_state.broadcast(state, local.holder, local.engine, "cpu")
             whole = {}
             for key, value in state.items():
                 if key == _state.MASTER and not masters:
@@ -307,7 +316,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                 f"gradbuf: the saved parameter groups have sizes {saved_sizes}, and the "
                 f"optimizer's have {sizes}."
             )
-        found = []
+        found: list[tuple[torch.Tensor, _Group, Any, Shard | None]] = []
         merged_by_torch = state_dict_option("full_state_dict")
         for number, saved_group in enumerate(saved["param_groups"]):
             group, owner = self.param_groups[number], self._binding.owner_of_group(number)
@@ -316,6 +325,11 @@ class StoredOptimizer(torch.optim.Optimizer):
                 if state := saved["state"].get(index):
                     local = self._binding.local_params.get(id(param))
                     name = f"parameter {index}" if local is None else f"'{local.name}'"
+                    if local is not None and local.elsewhere:
+                        found.append((param, group, _whole_state.note_of(local), None))
+                        continue
+                    if local is not None or not self._gradients.sharded:
+                        _whole_state.check_is_here(name, state)
                     if merged_by_torch:
                         # torch has merged in whole entries of ours, from before the load.
                         state = _state.without_whole_twins(state, param)

@@ -91,7 +91,6 @@ def test_misuse_is_refused_by_name(rank):
     params = list(model.parameters())
     for inner, options, message in [
         (optim.LBFGS(params), {}, "cannot run LBFGS"),
-        (optim.Muon(params[:1]), {"shard": True}, "Muon may need whole tensors"),
         (fused(params), {}, "has fp32 masters already"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -39,7 +39,9 @@ def build(rank, make, dtype, way, seed=0):
     model = model_of(rank, dtype, seed)
     optimizer = make(model.parameters())
     if way != "bare":
-        optimizer = MixedPrecisionOptimizer(optimizer, shard=way == "sharded", elementwise=True)
+        optimizer = MixedPrecisionOptimizer(
+            optimizer, shard=way != "whole", elementwise=way != "by tensor"
+        )
     return model, optimizer
 
 
@@ -72,11 +74,11 @@ def assert_follows(model, optimizer, plain):
 
 
 @on_ranks(2)
-@sharded_or_not
+@pytest.mark.parametrize("way", ["whole", "sharded", "by tensor"])
 @both_dtypes
 @pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree"])
-def test_schedule_free_evaluates_saves_and_resumes(rank, name, dtype, shard, tmp_path):
-    make, way = named(f"schedulefree.{name}"), "sharded" if shard else "whole"
+def test_schedule_free_evaluates_saves_and_resumes(rank, name, dtype, way, tmp_path):
+    make, shard = named(f"schedulefree.{name}"), way != "whole"
     model, optimizer = build(rank, make, dtype, way)
     plain = Plain(model)
     reference = make(plain.parameters())
@@ -221,7 +223,7 @@ def test_quantized_state_resumes_bit_for_bit(rank, path, tmp_path):
     make = named(path)
     # torchao would compile a kernel for each shape.
     with torch.compiler.set_stance("force_eager"):
-        for way in ("bare", "whole"):
+        for way in ("bare", "whole", "sharded"):
             model, optimizer = build(rank, make, BF16, way)
             plain = Plain(model)
             train(model, optimizer, range(2))
@@ -236,10 +238,9 @@ def test_quantized_state_resumes_bit_for_bit(rank, path, tmp_path):
             for run in ((model, optimizer), *runs):
                 train(*run, range(2, 4))
                 assert_identical(run[0].state_dict(), model.state_dict())
-        train(plain, make(plain.parameters()), range(4))
-        assert_follows(model, optimizer, plain)
-        with pytest.raises(ValueError, match=f"{path.rpartition('.')[2]} quantizes its state"):
-            build(rank, make, BF16, "sharded")
+            if way != "bare":
+                train(plain, make(plain.parameters()), range(4))
+                assert_follows(model, optimizer, plain)
 
 
 @pytest.mark.cpu_only
@@ -248,8 +249,8 @@ def test_quantized_state_resumes_bit_for_bit(rank, path, tmp_path):
 def test_quantized_state_moves_between_bare_and_wrapped(rank, path, tmp_path):
     with torch.compiler.set_stance("force_eager"):
         straight = build(rank, named(path), FP32, "bare")
-        train(*straight, range(3))
-        for step, way in enumerate(["bare", "whole", "bare"]):
+        train(*straight, range(4))
+        for step, way in enumerate(["bare", "whole", "sharded", "bare"]):
             run = build(rank, named(path), FP32, way, seed=step)
             if step:
                 load_checkpoint(tmp_path, *run)

@@ -82,9 +82,9 @@ class LateGroup(dist.ProcessGroup):
 
         return self._start(wholes[0], start)
 
-    def alltoall_base(self, received, sent, *splits_and_options):
+    def alltoall_base(self, received, sent, received_splits, sent_splits, options):
         def start(copy):
-            return self._gloo.alltoall_base(copy, sent.clone(), [], [])
+            return self._gloo.alltoall_base(copy, sent.clone(), received_splits, sent_splits)
 
         return self._start(received, start)
 

@@ -46,9 +46,15 @@ class BytesLeaving(TorchDispatchMode):
         if operator.namespace == "c10d":
             boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
             if members := _members.get(dist.ProcessGroup.unbox(boxed)):
-                nbytes = max(leaf.nbytes for leaf in tree_leaves(args) if torch.is_tensor(leaf))
-                self._bytes += nbytes * self._share(operator.__name__, members)
+                self._bytes += self._count(operator.__name__, args, members)
         return operator(*args, **kwargs or {})
+
+    def _count(self, collective, args, members):
+        if collective.startswith("alltoall") and (splits := args[4]):
+            own, parts = self._names[self._rank.index], zip(members, splits, strict=True)
+            return args[1].element_size() * sum(n for to, n in parts if self._names[to] != own)
+        nbytes = max(leaf.nbytes for leaf in tree_leaves(args) if torch.is_tensor(leaf))
+        return nbytes * self._share(collective, members)
 
     def _share(self, collective, members):
         here = sum(self._names[member] == self._names[self._rank.index] for member in members)

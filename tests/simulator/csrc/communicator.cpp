@@ -174,6 +174,17 @@ Communicator::Work Communicator::allreduce(
   });
 }
 
+// It leaves the other ranks' tensors as they were sent.
+Communicator::Work Communicator::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  const bool root = options.rootRank == getRank();
+  return start(
+      "reduce", root ? Tensors() : tensors, root ? tensors : Tensors(), options.asyncOp,
+      [options, root](Wire& wire) {
+        Tensors total = root ? wire.writes : Tensors{wire.reads.at(0).clone()};
+        wire.finish(wire.gloo->reduce(total, options));
+      });
+}
+
 Communicator::Work Communicator::broadcast(
     Tensors& tensors, const c10d::BroadcastOptions& options) {
   const bool root = options.rootRank == getRank();

@@ -41,6 +41,7 @@ class Communicator final : public c10d::Backend {
   void abort() override;
 
   Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  Work reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
   Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
   Work barrier(const c10d::BarrierOptions& options) override;
   Work allgather(
