@@ -74,6 +74,13 @@ class Grads:
     changed: bool
     assigned: bool
 
+class StagedSlot:
+    lineage: Final[int]
+    has_extra: Final[bool]
+    def extra_to_edit(self) -> torch.Tensor: ...
+    def note_event(self, event: int, /) -> None: ...
+    def note_zeroed(self) -> None: ...
+
 class Reducer:
     require_sync: bool
     sync_next_backward: bool
@@ -97,11 +104,13 @@ class Reducer:
         publishes_grad: bool,
         divisor: int,
         wire: torch.dtype,
+        round_numel: int | None,
         device: torch.device,
         kernel: Kernel,
         callbacks: ReducerCallbacks,
         /,
     ) -> None: ...
+    def staged_slot(self, slot: int, /) -> StagedSlot: ...
     def last_backward_of(self, slot: int, /) -> int: ...
     def grads(self, slots: Sequence[int], /) -> Grads: ...
     def count_step(self) -> None: ...

@@ -22,6 +22,10 @@ class BucketReduction {
   virtual bool free_scratch(bool /*may_wait*/) {
     return true;
   }
+  // After free_scratch(): whether the device, too, is through with that memory. Never blocks.
+  virtual bool has_left_device() const {
+    return true;
+  }
   // Returns the result, usually the bucket itself. On a GPU, makes the current stream wait and not
   // the host. It may be called more than once.
   virtual at::Tensor wait() = 0;

@@ -1,6 +1,7 @@
 #include "comm/communicator.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
 
 #include <chrono>
 
@@ -36,7 +37,8 @@ at::Tensor shard_at(const at::Tensor& flat, const Bounds& bounds, int rank) {
   return flat.slice(0, bounds.at(rank), bounds.at(rank + 1));
 }
 
-// How many of the elements from `begin` to `end` each rank owns.
+} // namespace
+
 std::vector<int64_t> overlaps(const Bounds& bounds, int64_t begin, int64_t end) {
   std::vector<int64_t> counts;
   for (size_t rank = 0; rank + 1 < bounds.size(); ++rank) {
@@ -45,8 +47,6 @@ std::vector<int64_t> overlaps(const Bounds& bounds, int64_t begin, int64_t end) 
   }
   return counts;
 }
-
-} // namespace
 
 bool worth_sending_to_all(const at::Tensor& tensor, int ranks) {
   return tensor.nbytes() * (ranks - 1) <= kMaxDirectBytes;
@@ -200,6 +200,12 @@ Handle Communicator::swap_shards(const at::Tensor& flat, Among among) {
   const Backend over = backend(among);
   const at::Tensor received = at::empty_like(flat);
   return track(over, received, {all_to_all(*over.group, flat, received)});
+}
+
+Handle Communicator::swap_parts(const at::Tensor& sent, Splits splits) {
+  const Backend over = backend(Among::kAll);
+  const at::Tensor received = sent.new_empty({c10::sum_integers(splits.received)});
+  return track(over, received, {all_to_all(*over.group, sent, received, std::move(splits))});
 }
 
 Handle Communicator::from_each_owner(

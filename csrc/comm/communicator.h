@@ -13,6 +13,8 @@ namespace gradbuf {
 // and a local reduction take the place of the first two, and broadcasts that of the third.
 
 bool worth_sending_to_all(const at::Tensor& tensor, int ranks);
+// How many of the elements from `begin` to `end` each rank owns.
+std::vector<int64_t> overlaps(const Bounds& bounds, int64_t begin, int64_t end);
 
 // Every rank's version of `result`, one after another, which are still to be reduced into it.
 struct Versions {
@@ -52,8 +54,10 @@ enum class Among { kAll, kNode, kPeers };
 // For ranks that lie on several nodes, with equally many on each.
 struct Nodes {
   Group node, peers;
-  // All ranks, by their index in `node` and then by that in `peers`. On the buckets' device.
-  at::Tensor ranks_by_index;
+  // All ranks, by their index in `node` and then by that in `peers`. On the buckets' device, and on
+  // the host.
+  at::Tensor ranks_by_index,
+      on_host = ranks_by_index.defined() ? ranks_by_index.cpu() : at::Tensor();
 };
 
 // Python's StallMonitor.
@@ -102,6 +106,9 @@ class Communicator {
   const at::Tensor& ranks_by_index() const {
     return nodes_.ranks_by_index;
   }
+  int rank_by_index(int position) const {
+    return static_cast<int>(nodes_.on_host.const_data_ptr<int64_t>()[position]);
+  }
 
   // Collectives are ordered after the current stream's work. None waits until the communicator is
   // free, since the running reduction calls them too. Any other caller must wait_until_free().
@@ -115,6 +122,9 @@ class Communicator {
   Handle gather_shards(const at::Tensor& flat, Among among = Among::kAll);
   // The result holds every rank's version of this rank's shard.
   Handle swap_shards(const at::Tensor& flat, Among among);
+
+  // The result holds what each rank has sent to this one.
+  Handle swap_parts(const at::Tensor& sent, Splits splits);
 
   // These work in place on shards of unequal sizes, among all ranks.
   Handle sum_uneven_shards(const at::Tensor& bucket, const Bounds& bounds);
@@ -134,6 +144,10 @@ class Communicator {
   }
   bool waits_on_stream() const {
     return buckets_.can.waits_on_stream;
+  }
+  // Whether the host can see a collective end without waiting for it.
+  bool shows_progress() const {
+    return world_ == 1 || buckets_.can.polls || buckets_.can.waits_on_stream;
   }
   // For work that follows a collective and must not hold up backward. Nothing on a CPU.
   std::optional<c10::Stream> side_stream(at::Device device);

@@ -49,20 +49,41 @@ inline void bind_reducer(py::module_& module) {
       .def_readonly("present", &Reducer::Grads::present)
       .def_readonly("changed", &Reducer::Grads::changed)
       .def_readonly("assigned", &Reducer::Grads::assigned);
+  py::class_<StagedSlot>(module, "StagedSlot", py::module_local())
+      .def_property_readonly("lineage", &StagedSlot::lineage)
+      .def_property_readonly("has_extra", [](StagedSlot& self) { return self.extra().defined(); })
+      // A tensor that Python has never seen, so that a hook can drop it without the GIL.
+      .def("extra_to_edit", [](StagedSlot& self) { return self.extra_to_edit().variable_data(); })
+      .def("note_event", &StagedSlot::note_event)
+      .def("note_zeroed", &StagedSlot::note_zeroed);
   py::class_<Member, std::shared_ptr<Member>> reducer(module, "Reducer");
   reducer
       .def(
           py::init([](const std::vector<std::tuple<std::string, at::Tensor, bool>>& parameters,
-                      bool publishes_grad, int64_t divisor, at::ScalarType wire, at::Device device,
+                      bool publishes_grad, int64_t divisor, at::ScalarType wire,
+                      std::optional<int64_t> round_numel, at::Device device,
                       std::shared_ptr<Kernel> kernel, py::object engine) {
             Buffer buffer{{}, {std::move(kernel), device}, engine_callbacks(PythonObject(engine))};
             for (const auto& [name, param, direct] : parameters) {
-              buffer.params.emplace_back().slot.reset(
-                  publishes_grad ? static_cast<Slot*>(new GradSlot(name, param, direct))
-                                 : new MainGradSlot(name, param, direct));
+              std::unique_ptr<Slot>& slot = buffer.params.emplace_back().slot;
+              if (round_numel) {
+                slot = std::make_unique<StagedSlot>(name, param);
+              } else if (publishes_grad) {
+                slot = std::make_unique<GradSlot>(name, param, direct);
+              } else {
+                slot = std::make_unique<MainGradSlot>(name, param, direct);
+              }
             }
-            return std::make_shared<Member>(std::move(buffer), publishes_grad, divisor, wire);
+            auto member =
+                std::make_shared<Member>(std::move(buffer), publishes_grad, divisor, wire);
+            if (round_numel) {
+              member->staging.emplace(StagingRules{*round_numel, divisor, wire});
+            }
+            return member;
           }))
+      .def(
+          "staged_slot", [](Member& self, size_t i) { return &staged_slot(self.buffer, i); },
+          py::return_value_policy::reference_internal)
       .def("add_bucket", of_buffer(&Buffer::add_bucket))
       .def("refill_bucket", of_buffer(&Buffer::refill_bucket))
       .def("use_fp32_grad", [](Member& self, size_t i) { self.buffer.slot(i).fp32_grad = true; })

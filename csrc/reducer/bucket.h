@@ -11,6 +11,8 @@ struct Bucket {
 
   at::Tensor flat;
   std::vector<size_t> slots;
+  // Of the slots, from the start of `flat`.
+  std::vector<int64_t> offsets;
   std::string label;
   // Empty unless it is sharded unevenly.
   Bounds uneven;
@@ -25,6 +27,8 @@ struct Bucket {
   // The slot that the bucket waited for last.
   std::optional<size_t> held_by;
   std::shared_ptr<BucketReduction> reduction;
+  // Under shard_grads, how many elements of the pool it takes.
+  int64_t pooled = 0;
 
   bool launched() const {
     return state != State::kFilling;
@@ -39,6 +43,7 @@ struct Bucket {
   void reopen() {
     state = State::kFilling;
     firm_waits = guessed_waits = filled_at = 0;
+    pooled = 0;
     held_by.reset();
   }
   // On a GPU this keeps the stream from reading or rewriting a bucket in flight.

@@ -20,6 +20,7 @@ std::vector<at::Tensor> Buffer::refill_bucket(
   Bucket& bucket = buckets.at(index);
   // A tensor that Python has never seen, so that a Gloo thread can drop it without the GIL.
   bucket.flat = flat.variable_data();
+  bucket.offsets = offsets;
   std::vector<at::Tensor> main_grads;
   for (size_t i = 0; i < bucket.slots.size(); ++i) {
     main_grads.push_back(slot(bucket.slots[i]).allocate(bucket.flat, offsets.at(i)));
@@ -34,7 +35,8 @@ void Buffer::allocate_provisionally(size_t index) {
   if (!params[index].bucket && !slot.sum.allocated() && slot.use() != Use::kNone &&
       !param.is_complex()) {
     const c10::InferenceMode writable_later(false);
-    const at::Tensor memory = at::zeros({param.numel()}, param.options().dtype(at::kFloat));
+    const int64_t numel = slot.holds_gradients() ? 0 : param.numel();
+    const at::Tensor memory = at::zeros({numel}, param.options().dtype(at::kFloat));
     engine.show_main_grad(index, slot.allocate(memory, 0));
   }
 }

@@ -43,6 +43,9 @@ class Forecast {
     }
   }
 
+  bool announced() const {
+    return announced_;
+  }
   Wait wait() const {
     if (announced_ || until_end_) {
       return Wait::kFirm;

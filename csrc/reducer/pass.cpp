@@ -55,6 +55,12 @@ Bucket* Pass::accumulate(
         undeclared_write(slot));
   }
 
+  if (grad.defined() && slot.holds_gradients()) {
+    grad = borrowed ? grad.clone() : grad;
+    if (bucket && !late) {
+      bucket->pooled += grad.numel();
+    }
+  }
   if (grad.defined() && late) {
     param.forecast.was_late();
     slot.hold_late(grad, queue_);
@@ -140,7 +146,7 @@ void Pass::prepare(Bucket& bucket, Bucket::State when) {
     if (when == Bucket::State::kLaunchedAtEnd && buffer_.params[i].forecast.wait() != Wait::kNo) {
       bucket.held_by = i;
     }
-    slot.sum.prepare(divisor(), queue_);
+    slot.prepare(divisor(), queue_);
   }
   queue_.flush();
 }

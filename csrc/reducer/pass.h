@@ -18,6 +18,8 @@ class Pass {
   Pass(Kind kind, Buffer& buffer, int64_t divisor, bool hooked, bool publishes_grad);
 
   Kind kind;
+  // Whether this rank's backward has asked for the sync; see Note [Microbatches].
+  bool asked = false;
   // Whether a comm hook reduces its buckets. Such a hook divides by the number of ranks itself.
   const bool hooked;
 

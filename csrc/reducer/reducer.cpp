@@ -178,14 +178,20 @@ void Reducer::open_for_backward() {
   ++clock.backwards;
   const std::optional<bool> forward = policy_.outputs.sync_in_running_graph();
   const bool syncs = policy_.opening_graph_syncs(forward);
-  open(syncs ? Pass::Kind::kSync : Pass::Kind::kLocal, forward.has_value());
+  open(syncs || staging ? Pass::Kind::kSync : Pass::Kind::kLocal, forward.has_value());
+  pass->asked = syncs;
   expect_gradients(forward.has_value());
 }
 
 bool Reducer::sync_if_nested_graph_asks() {
+  if (staging) {
+    pass->asked = pass->asked || policy_.nested_graph_syncs();
+    return false;
+  }
   if (!in_pass(Pass::Kind::kLocal) || !policy_.nested_graph_syncs()) {
     return false;
   }
+  pass->asked = true;
   pass->kind = Pass::Kind::kSync;
   expect_gradients(policy_.outputs.sync_in_running_graph().has_value());
   return true;
@@ -214,9 +220,13 @@ void Reducer::launch(size_t index, Bucket::State when, Communicator& comm) {
   RECORD_USER_SCOPE(bucket.label);
   pass.value().prepare(bucket, when);
   comm.wait_until_free();
-  bucket.reduction = pass->hooked
-      ? buffer.engine.run_comm_hook(buffer.grad_bucket(index))
-      : launch_reduction(bucket.flat, wire_, options.sharded, bucket.uneven, comm);
+  if (staging) {
+    bucket.reduction = staging->launch(buffer, bucket, comm);
+  } else if (pass->hooked) {
+    bucket.reduction = buffer.engine.run_comm_hook(buffer.grad_bucket(index));
+  } else {
+    bucket.reduction = launch_reduction(bucket.flat, wire_, options.sharded, bucket.uneven, comm);
+  }
   comm.follow(bucket.reduction);
   bucket.state = when;
 }
@@ -228,6 +238,9 @@ void Reducer::rehearse(Communicator& comm) {
     return;
   }
   buffer.queue.follow_current_stream();
+  if (staging) {
+    return staging->rehearse(buffer, comm);
+  }
   std::set<std::pair<int64_t, Bounds>> kinds{{0, {}}};
   for (const Bucket& bucket : buffer.buckets) {
     if (kinds.emplace(bucket.flat.numel(), bucket.uneven).second) {
@@ -244,7 +257,7 @@ void Reducer::rehearse(Communicator& comm) {
 void Reducer::receive(Communicator& comm, const Use* uses) {
   buffer.queue.follow_current_stream();
   std::vector<Accumulator*> sums;
-  for (size_t i = 0; uses && i < buffer.params.size(); ++i) {
+  for (size_t i = 0; uses && !staging && i < buffer.params.size(); ++i) {
     if (uses[i] == Use::kLate) {
       sums.push_back(&buffer.slot(i).sum);
     }
@@ -258,6 +271,9 @@ void Reducer::receive(Communicator& comm, const Use* uses) {
   }
   if (late) {
     late->add_to_slots(buffer.queue, comm);
+  }
+  if (uses && staging) {
+    staging->finish_sync(buffer, uses, comm);
   }
 }
 
@@ -273,7 +289,7 @@ void Reducer::close_locally() {
   publish(nullptr);
 }
 
-void Reducer::close_synced(const Use* uses, int joined) {
+void Reducer::close_synced(const Use* uses, int joined, bool last) {
   if (!live()) {
     return abandon_pass();
   }
@@ -293,6 +309,9 @@ void Reducer::close_synced(const Use* uses, int joined) {
     }
   }
   publish(uses);
+  if (staging && !last) {
+    last_pass_ = LastPass::kLocal;
+  }
 }
 
 void Reducer::publish(const Use* uses) {

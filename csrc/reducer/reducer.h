@@ -5,6 +5,7 @@
 #include "comm/communicator.h"
 #include "reducer/carried_mean.h"
 #include "reducer/pass.h"
+#include "reducer/staging.h"
 #include "reducer/step_clock.h"
 #include "reducer/sync_policy.h"
 
@@ -33,6 +34,8 @@ class Reducer {
   Buffer buffer;
   StepClock clock;
   std::optional<Pass> pass;
+  // Under shard_grads.
+  std::optional<Staging> staging;
   std::atomic<Life> life{Life::kLive};
   // torch.autograd.grad() has reached an output since the last pass.
   bool differentiated = false;
@@ -96,9 +99,10 @@ class Reducer {
   // Reduces zeros once for each bucket size, so that NCCL connects outside backward. Collective.
   void rehearse(Communicator& comm);
 
-  // Closing a pass. `joined`: the number of ranks that have no data left.
+  // Closing a pass. `joined`: the number of ranks that have no data left. `last`: no rank is still
+  // accumulating.
   void close_locally();
-  void close_synced(const Use* uses, int joined);
+  void close_synced(const Use* uses, int joined, bool last);
   void abandon_pass();
 
  private:

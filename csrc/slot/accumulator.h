@@ -41,6 +41,10 @@ class Accumulator {
   bool backs(const at::Tensor& tensor) const;
   // Puts the slot into `bucket`, and copies over any values that it already had.
   void allocate(const at::Tensor& bucket, int64_t offset, const at::Tensor& param);
+  // For a slot that has only its shard.
+  void allocate_as(const at::Tensor& memory) {
+    values_ = independent_alias(memory);
+  }
   void deallocate();
 
   // Note [One pass for a 16-bit microbatch]

@@ -1,5 +1,6 @@
 // One parameter in a reducer. A subclass says where its gradient is between passes: GradSlot in
-// `.grad`, as in torch, and MainGradSlot in `main_grad` alone, as in Megatron.
+// `.grad`, as in torch, and MainGradSlot in `main_grad` alone, as in Megatron. A StagedSlot has
+// only this rank's shard of it.
 #pragma once
 
 #include "slot/accumulator.h"
@@ -9,7 +10,13 @@
 namespace gradbuf {
 
 // What a rank knows of a parameter. The agreement takes the maximum over the ranks.
-enum class Use : int32_t { kNone, kTrainable, kUsed, kLate };
+enum class Use : int32_t {
+  kNone,
+  kTrainable,
+  kUsed,
+  kLate,
+  kTooWide, // late, since the dtype in which a StagedSlot's gradients travel could not hold it
+};
 
 // How the last pass since the gradients were zeroed left them.
 enum class LastPass { kNone, kLocal, kSynced };
@@ -55,7 +62,19 @@ class Slot {
   bool has_grad() const {
     return param_.grad().defined();
   }
-  Use use() const;
+  virtual Use use() const;
+  // Whether it keeps a gradient's own memory, and so needs none for a sum.
+  virtual bool holds_gradients() const {
+    return false;
+  }
+  // Whether it can take the gradient as it is, without AccumulateGrad.
+  virtual bool takes(const at::Tensor& grad) const {
+    return fits(grad, sum.values());
+  }
+  // See Note [Lineage].
+  virtual size_t lineage() const {
+    return 0;
+  }
   // Whether it holds the result of a sync, which resume_sum() has not yet taken back.
   bool reduced() const {
     return reduced_;
@@ -99,8 +118,13 @@ class Slot {
   // In place of those two, for a gradient that does not go through AccumulateGrad.
   at::Tensor adopt(const at::Tensor& grad);
   void accept_direct_write();
-  void accumulate(const at::Tensor& grad, int64_t divisor, bool stays_local, WriteQueue& queue);
-  void hold_late(const at::Tensor& grad, WriteQueue& queue);
+  virtual void accumulate(
+      const at::Tensor& grad, int64_t divisor, bool stays_local, WriteQueue& queue);
+  virtual void hold_late(const at::Tensor& grad, WriteQueue& queue);
+  // Before its bucket is launched.
+  virtual void prepare(int64_t divisor, WriteQueue& queue) {
+    sum.prepare(divisor, queue);
+  }
   // `used`: by any rank.
   virtual void publish(bool used, WriteQueue& queue) = 0;
   virtual void finalize(bool reduced);

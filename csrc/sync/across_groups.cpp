@@ -102,6 +102,34 @@ class Sequencer::AcrossGroups {
     return outcomes;
   }
 
+  // As close_syncs(), and then serves the other ranks' syncs; see Note [Microbatches].
+  void close_last_syncs() {
+    for (std::vector<Sync::Outcome> outcomes = close_syncs();;) {
+      std::optional<SyncReason> reason;
+      Sequencers going_on;
+      for (const Sync::Outcome& outcome : outcomes) {
+        // Wanting them again makes sure of a last sync, even if no other rank has more to send.
+        for (const auto& member : outcome.took_part) {
+          const auto sequencer = member->sequencer.lock();
+          if (outcome.goes_on && !member->experts && member->live() && sequencer) {
+            reason = outcome.goes_on;
+            attempt(*sequencer, [&] {
+              reason == SyncReason::kAbort ? member->open_to_abort()
+                                           : member->open_for_sync(/*in_backward=*/false);
+            });
+            going_on.push_back(sequencer);
+          }
+        }
+      }
+      if (!reason) {
+        return;
+      }
+      sequencers_ = in_order(std::move(going_on));
+      start_sync(*reason);
+      outcomes = close_syncs();
+    }
+  }
+
  private:
   struct Owed {
     Enrolled experts;
@@ -219,7 +247,7 @@ void Sequencer::end_backward_across_groups(const All& listeners) {
   }
   AcrossGroups groups(std::move(sequencers));
   groups.keep_if([](Sequencer& sequencer) { return sequencer.start_ending_backward(); });
-  groups.close_syncs();
+  groups.close_last_syncs();
 }
 
 bool Sequencer::finish(const std::vector<Enrolled>& members, bool trusts_seal, bool seals) {
@@ -262,10 +290,24 @@ bool Sequencer::finish(const std::vector<Enrolled>& members, bool trusts_seal, b
   }
   bool aborted = false, joined = false;
   while (!groups.empty() && !aborted) {
+    std::vector<Enrolled> wanted_again;
     groups.start_sync(SyncReason::kFinish);
     for (const Sync::Outcome& outcome : groups.close_syncs()) {
       aborted = aborted || !outcome.aborted_by.empty();
       joined = joined || outcome.peers_joined;
+      // Whoever was accumulating may have dropped its gradients since, and then wants no last sync.
+      for (const auto& member : outcome.took_part) {
+        const auto sequencer = member->sequencer.lock();
+        if (!outcome.last && member->staging && !member->experts && contains(dense, sequencer)) {
+          wanted_again.emplace_back(sequencer, member);
+        }
+      }
+    }
+    for (const auto& [sequencer, member] : aborted ? std::vector<Enrolled>() : wanted_again) {
+      const Entry entry(*sequencer);
+      if (member->live()) {
+        member->open_for_sync(/*in_backward=*/false);
+      }
     }
   }
   for (const auto& sequencer : dense) {
@@ -294,7 +336,7 @@ void Sequencer::abort(Member& member) {
   }
   AcrossGroups groups({self()});
   groups.start_sync(SyncReason::kAbort);
-  groups.close_syncs();
+  groups.close_last_syncs();
 }
 
 void Sequencer::abort_failed_sync() {
@@ -302,7 +344,7 @@ void Sequencer::abort_failed_sync() {
   groups.keep_if(
       [this](auto&) { return phase_ == Phase::kSyncing && depth_ == 1 && !inside_backward(); });
   groups.start_sync(SyncReason::kAbort);
-  groups.close_syncs();
+  groups.close_last_syncs();
 }
 
 } // namespace gradbuf

@@ -5,7 +5,7 @@
 namespace gradbuf {
 namespace {
 
-constexpr size_t kReasons = 4, kFlags = 3, kExtremes = 6;
+constexpr size_t kReasons = 6, kFlags = 3, kExtremes = 8;
 
 } // namespace
 
@@ -16,9 +16,9 @@ at::Tensor blank_message(int64_t size) {
 }
 
 void Section::set(Standing standing) const {
-  const auto [steps, zeroings, checksum] = standing;
-  const std::array<int32_t, kExtremes> values{steps,  zeroings,  checksum,
-                                              -steps, -zeroings, -checksum};
+  const auto [steps, zeroings, checksum, lineage] = standing;
+  const std::array<int32_t, kExtremes> values{steps,  zeroings,  checksum,  lineage,
+                                              -steps, -zeroings, -checksum, -lineage};
   std::copy(values.begin(), values.end(), extremes);
 }
 

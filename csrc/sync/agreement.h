@@ -7,13 +7,22 @@
 namespace gradbuf {
 
 // Why a rank takes part in a sync.
-enum class SyncReason : int32_t { kBackward = 1, kFinish, kAbort, kJoined, kGoingAhead };
+enum class SyncReason : int32_t {
+  kBackward = 1,
+  kFinish,
+  kAbort,
+  kJoined,
+  kAccumulating, // in a backward under no_sync(); see Note [Microbatches]
+  kWaiting,      // at the end of its last backward, while others are accumulating
+  kGoingAhead,
+};
 
 // What must be equal for a wrapper on all ranks that train it.
 struct Standing {
   int32_t steps = 0;    // how often an optimizer has stepped its weights
   int32_t zeroings = 0; // how often its buffer was zeroed, where that marks a step
   int32_t checksum = 0; // of the parameters' strides and the module buffers' shapes
+  int32_t lineage = 0;  // of all slots; see Note [Lineage]
 };
 
 // One wrapper's part.

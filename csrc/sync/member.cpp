@@ -2,6 +2,8 @@
 
 #include <c10/util/hash.h>
 
+#include "containers.h"
+
 namespace gradbuf {
 namespace {
 
@@ -22,6 +24,10 @@ std::string spread(const std::map<int, Standing>& by_rank, int32_t Standing::* f
   return c10::Join("; ", parts);
 }
 
+int32_t folded(size_t hash) {
+  return static_cast<int32_t>((hash ^ (hash >> 32)) & 0x7fffffff);
+}
+
 } // namespace
 
 Standing Member::describe(const Section& section, SyncReason reason) const {
@@ -34,13 +40,16 @@ Standing Member::describe(const Section& section, SyncReason reason) const {
   // Experts may get no gradient in a step. Their dense reducer compares the ranks' steps.
   Standing standing = experts ? Standing() : Standing{clock.steps, clock.zeroings};
   size_t checksum = options.has_buffers ? buffer.engine.buffer_checksum() : 0;
+  size_t lineage = 0;
   for (size_t i = 0; i < buffer.params.size(); ++i) {
     section.use[i] = buffer.slot(i).use();
+    lineage = staging ? c10::hash_combine(lineage, buffer.slot(i).lineage()) : 0;
     if (const at::Tensor& param = buffer.slot(i).param(); !param.is_contiguous()) {
       checksum = c10::hash_combine(checksum, c10::get_hash(i, param.strides()));
     }
   }
-  standing.checksum = static_cast<int32_t>((checksum ^ (checksum >> 32)) & 0x7fffffff);
+  standing.checksum = folded(checksum);
+  standing.lineage = folded(lineage);
   section.set(standing);
   for (size_t i = 0; i < buffer.buckets.size() && pass; ++i) {
     section.filled[i] = buffer.buckets[i].filled_at;
@@ -81,6 +90,13 @@ std::string Member::disagreement(
         buffer.engine.first_difference() + ". Name a buffer that may differ in ignored_params." +
         dropped;
   }
+  if (!spread(by_rank, &Standing::lineage).empty()) {
+    return "gradbuf: the ranks have not zeroed or scaled their gradients alike. With "
+           "shard_grads=True each rank holds a part of every rank's microbatches, so all must do "
+           "the same to .grad, after the same microbatch. To drop a bad microbatch, call "
+           "abort_step(), and to weight one, scale its loss." +
+        dropped;
+  }
   return "";
 }
 
@@ -88,8 +104,14 @@ void Member::keep_record(const Use* uses, SyncRecord of_sync) {
   if (!live()) {
     return;
   }
+  if (staging && record.syncs > 0 &&
+      !any_of(buffer.buckets, [](const Bucket& bucket) { return bucket.launched(); })) {
+    // The last microbatch's record tells more.
+    ++record.syncs;
+    return;
+  }
   for (size_t i = 0; i < buffer.params.size(); ++i) {
-    if (uses[i] == Use::kLate) {
+    if (uses[i] >= Use::kLate) {
       of_sync.late.push_back(i);
     } else if (uses[i] < Use::kUsed && buffer.slot(i).sum.allocated()) {
       of_sync.unused.push_back(i);

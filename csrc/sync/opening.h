@@ -28,6 +28,7 @@ class Opening {
     int32_t* value = message_.mutable_data_ptr<int32_t>();
     *value++ = reason == SyncReason::kJoined;
     *value++ = reason == SyncReason::kGoingAhead;
+    *value++ = reason == SyncReason::kBackward;
     for (const Wrapper& wrapper : wrappers) {
       for (const int32_t field :
            {wrapper.wanted, wrapper.life, wrapper.checksum, wrapper.inverted}) {
@@ -51,6 +52,9 @@ class Opening {
   bool any_went_ahead() const {
     return values()[1];
   }
+  bool any_in_backward() const {
+    return values()[2];
+  }
   void check_none_was_left_behind() const {
     for (size_t i = 0; i < wrappers_; ++i) {
       TORCH_CHECK(
@@ -69,7 +73,7 @@ class Opening {
   }
 
  private:
-  static constexpr size_t kFlags = 2, kFields = 4;
+  static constexpr size_t kFlags = 3, kFields = 4;
   static constexpr int32_t kLargest = 0x7fffffff;
 
   const int32_t* values() const {

@@ -12,12 +12,12 @@ class RollCall {
  public:
   RollCall(int rank, int world, SyncReason reason, const std::vector<Standing>& wrappers)
       : world_(world),
-        width_(1 + 3 * wrappers.size()),
+        width_(1 + kFields * wrappers.size()),
         message_(blank_message(static_cast<int64_t>(world * width_))) {
     int32_t* value = row(rank);
     *value++ = static_cast<int32_t>(reason);
-    for (const auto [steps, zeroings, checksum] : wrappers) {
-      for (const int32_t field : {steps, zeroings, checksum}) {
+    for (const auto [steps, zeroings, checksum, lineage] : wrappers) {
+      for (const int32_t field : {steps, zeroings, checksum, lineage}) {
         *value++ = field;
       }
     }
@@ -41,19 +41,21 @@ class RollCall {
   }
   // The ranks that are in step with their own training loop: neither joined nor aborting.
   std::vector<int> active_ranks() const {
-    return ranks({SyncReason::kBackward, SyncReason::kFinish});
+    return ranks({SyncReason::kBackward, SyncReason::kFinish, SyncReason::kWaiting});
   }
   // Of the active ranks.
   std::map<int, Standing> standings(size_t wrapper) const {
     std::map<int, Standing> by_rank;
     for (const int rank : active_ranks()) {
-      const int32_t* const fields = row(rank) + 1 + 3 * wrapper;
-      by_rank[rank] = {fields[0], fields[1], fields[2]};
+      const int32_t* const fields = row(rank) + 1 + kFields * wrapper;
+      by_rank[rank] = {fields[0], fields[1], fields[2], fields[3]};
     }
     return by_rank;
   }
 
  private:
+  static constexpr size_t kFields = 4;
+
   int32_t* row(int rank) const {
     return message_.mutable_data_ptr<int32_t>() + rank * width_;
   }

@@ -72,8 +72,8 @@ bool Sequencer::take(Member& member, size_t index, const at::Tensor& grad) {
     return false;
   }
   enter_backward(member);
-  const Accumulator& sum = member.buffer.slot(index).sum;
-  if (!member.pass || !sum.allocated() || !fits(grad, sum.values())) {
+  const Slot& slot = member.buffer.slot(index);
+  if (!member.pass || !slot.sum.allocated() || !slot.takes(grad)) {
     return false;
   }
   accumulate(member, index, &grad, /*had_gradient=*/true);
@@ -96,7 +96,10 @@ void Sequencer::accumulate(
 void Sequencer::task_ended(const All& listeners) {
   if (listeners.size() == 1) {
     const Entry entry(*this);
-    if (!any_of(roster_.members, [](const auto& member) { return !member->paired.expired(); })) {
+    const auto needs_more = [](const auto& member) {
+      return member->staging || !member->paired.expired();
+    };
+    if (!any_of(roster_.members, needs_more)) {
       if (start_ending_backward()) {
         announce(close([] { return false; }));
       }
@@ -440,7 +443,7 @@ void Sequencer::begin_sync(SyncReason reason) {
   or_break([&] {
     read_unread_opening();
     const bool sealed = std::exchange(sealed_, false);
-    sync_.emplace(reason, roster_, comm_, device_, sealed, history, at_custom_function);
+    sync_.emplace(reason, roster_, comm_, device_, sealed, patience_, history, at_custom_function);
   });
   phase_ = Phase::kSyncing;
 }

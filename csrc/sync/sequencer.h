@@ -122,6 +122,7 @@ class Sequencer final : public TaskListener {
   Communicator comm_;
   Roster roster_;
   Timetable::History history_;
+  Patience patience_;
   BackwardWatch watch_;
   Phase phase_ = Phase::kIdle;
   std::optional<Sync> sync_;

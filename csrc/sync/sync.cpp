@@ -24,14 +24,18 @@ Sync::Sync(
     Communicator& comm,
     at::Device device,
     bool sealed,
+    Patience& patience,
     Timetable::History* history,
     std::function<void()> at_custom_function)
     : reason(reason),
       roster_(roster),
       comm_(comm),
       device_(device),
-      collectives_at_start_(comm.collectives()) {
+      patience_(patience),
+      collectives_at_start_(comm.collectives()),
+      any_in_backward_(reason == SyncReason::kBackward) {
   comm_.next_sync();
+  patience_.start_sync();
   std::vector<Opening::Wrapper> wrappers;
   std::vector<Member*> wanted;
   for (const auto& member : roster_.members) {
@@ -58,7 +62,9 @@ Sync::Sync(
   opening_.emplace(reason, wrappers, policy_->proposal());
   opening_in_flight_ = comm_.maximum(opening_->message());
   // The other ranks can then add nothing.
-  if (wanted.size() == wrappers.size() && !sealed) {
+  if (wanted.size() == wrappers.size() && !sealed &&
+      (any_in_backward_ ||
+       !any_of(wanted, [](const Member* one) { return one->staging.has_value(); }))) {
     schedule(wanted, reason == SyncReason::kBackward);
   }
 }
@@ -66,6 +72,7 @@ Sync::Sync(
 void Sync::read_opening(bool in_backward) {
   opening_->receive(comm_.wait(*opening_in_flight_));
   opening_->check_none_was_left_behind();
+  any_in_backward_ = opening_->any_in_backward();
   std::vector<Member*> unscheduled;
   for (size_t i = 0; i < roster_.members.size(); ++i) {
     const Opening::Wrapper wrapper = opening_->wrapper(i);
@@ -87,7 +94,7 @@ void Sync::schedule(const std::vector<Member*>& members, bool in_backward) {
   }
   scheduled.insert(scheduled.end(), members.begin(), members.end());
   for (const BucketRef& ref : roster_.order) {
-    if (contains(members, ref.member)) {
+    if (contains(members, ref.member) && (any_in_backward_ || !ref.member->staging)) {
       ref.bucket().position = plan_.size();
       plan_.push_back(ref);
     }
@@ -116,6 +123,11 @@ void Sync::advance(GraphPoint point, Bucket* touched) {
     read_opening(/*in_backward=*/true);
   }
   policy_->passed(point, touched);
+  launch_early();
+  keep_within_pool();
+}
+
+void Sync::launch_early() {
   const bool urgent = policy_->cannot_put_off();
   if (opening_in_flight_ && urgent) {
     read_opening(/*in_backward=*/true);
@@ -128,10 +140,37 @@ void Sync::advance(GraphPoint point, Bucket* touched) {
   }
 }
 
+void Sync::keep_within_pool() {
+  while (pool_is_full(roster_) && comm_.shows_progress()) {
+    const bool all_began = !opening_in_flight_ || comm_.succeeded(*opening_in_flight_);
+    if (opening_in_flight_ && scheduled.empty() && all_began) {
+      read_opening(/*in_backward=*/true);
+    }
+    if (drained_ < freed_ && plan_[drained_].bucket().reduction->has_left_device()) {
+      plan_[drained_++].bucket().pooled = 0;
+    } else if (
+        drained_ < next_ ||
+        (scheduled.empty() && opening_in_flight_ && opening_in_flight_->pollable)) {
+      if (!patience_.pause(drained_, all_began)) {
+        return;
+      }
+    } else if (
+        next_ < plan_.size() && !comm_.needs_one_order() && !comm_.busy() &&
+        worth_forcing(plan_[next_])) {
+      launch_next(Bucket::State::kLaunchedEarly);
+    } else {
+      return;
+    }
+    launch_early();
+  }
+}
+
 void Sync::start_closing() {
   exposed_ = std::make_shared<Stopwatch>(device_);
   if (reason == SyncReason::kBackward) {
     policy_->backward_ended();
+    const auto asks = [](const auto& member) { return member->pass && member->pass->asked; };
+    reason = any_of(roster_.members, asks) ? reason : SyncReason::kAccumulating;
   }
   launch_what_is_ready();
 }
@@ -279,7 +318,17 @@ Sync::Outcome Sync::finalize() {
     return roll_call_ ? roll_call_->ranks({why}) : std::vector<int>();
   };
   const auto joined = static_cast<int>(ranks(SyncReason::kJoined).size());
-  Outcome outcome{agreement_->any(SyncReason::kBackward), joined > 0, ranks(SyncReason::kAbort)};
+  const bool last = !agreement_->any(SyncReason::kAccumulating);
+  Outcome outcome{
+      !last || agreement_->any(SyncReason::kBackward) || agreement_->any(SyncReason::kWaiting),
+      joined > 0, last};
+  if (last) {
+    outcome.aborted_by = ranks(SyncReason::kAbort);
+  } else if (reason == SyncReason::kBackward || reason == SyncReason::kWaiting) {
+    outcome.goes_on = SyncReason::kWaiting;
+  } else if (reason == SyncReason::kAbort) {
+    outcome.goes_on = reason;
+  }
 
   std::vector<std::pair<Member*, Section>> wanted;
   std::vector<Member*> unscheduled;
@@ -293,7 +342,7 @@ Sync::Outcome Sync::finalize() {
       if (!contains(scheduled, member)) {
         unscheduled.push_back(member);
       }
-      if (roll_call_ && outcome.fault.empty()) {
+      if (roll_call_ && last && outcome.fault.empty()) {
         outcome.fault = member->disagreement(section, roll_call_->standings(i));
       }
     }
@@ -312,11 +361,12 @@ Sync::Outcome Sync::finalize() {
   while (next_ < plan_.size()) {
     launch_next(Bucket::State::kLaunchedAtEnd);
   }
-  receive(wanted, keep, joined);
+  receive(wanted, keep, joined, last);
   return outcome;
 }
 
-void Sync::receive(const std::vector<std::pair<Member*, Section>>& wanted, bool keep, int joined) {
+void Sync::receive(
+    const std::vector<std::pair<Member*, Section>>& wanted, bool keep, int joined, bool last) {
   const bool now = !keep || reason != SyncReason::kBackward ||
       any_of(wanted, [](const auto& entry) { return !entry.first->options.finishes_later; });
   // By Note [One stream order], the next call into a reducer waits for this stream.
@@ -332,10 +382,10 @@ void Sync::receive(const std::vector<std::pair<Member*, Section>>& wanted, bool 
     record.collectives = comm_.collectives() - collectives_at_start_;
     record.exposed = exposed_;
     for (const auto& [member, section] : wanted) {
-      if (member->options.has_buffers && section.life == 0) {
+      if (member->options.has_buffers && section.life == 0 && last) {
         member->buffer.engine.broadcast_buffers(roll_call_ ? roll_call_->active_ranks().at(0) : 0);
       }
-      member->close_synced(section.use, joined);
+      member->close_synced(section.use, joined, last);
       member->keep_record(section.use, record);
     }
   }

@@ -18,9 +18,17 @@
 // cannot have its buckets paired with the step's collectives, it launches none before it has read
 // that message, and it raises if any rank has gone ahead. A finish that keeps the seal sends
 // nothing at all, so none of the user's code may run between it and the one that sealed.
+//
+// Note [Microbatches]
+// Under shard_grads every backward is a sync, and ranks may run different numbers of them. A sync
+// is the *last* only if no rank is accumulating, that is, in a backward under no_sync(). A rank
+// that is through with its own, or has aborted, serves the others' syncs until the last one, just
+// as it would have waited in the only sync without shard_grads. Aborts and faults take effect
+// there.
 #pragma once
 
 #include "sync/opening.h"
+#include "sync/pool.h"
 #include "sync/roll_call.h"
 #include "sync/timetable.h"
 
@@ -31,6 +39,10 @@ class Sync {
   struct Outcome {
     bool peers_in_backward = false;
     bool peers_joined = false;
+    // See Note [Microbatches].
+    bool last = true;
+    // Why this rank must take part in another sync at once, if it must.
+    std::optional<SyncReason> goes_on;
     std::vector<int> aborted_by;
     std::vector<std::shared_ptr<Member>> took_part;
     // If not empty, the ranks disagree. All of them know, and have dropped their gradients.
@@ -48,6 +60,7 @@ class Sync {
       Communicator& comm,
       at::Device device,
       bool sealed,
+      Patience& patience,
       Timetable::History* history,
       std::function<void()> at_custom_function);
 
@@ -72,11 +85,14 @@ class Sync {
   void schedule(const std::vector<Member*>& members, bool in_backward);
   void read_opening(bool in_backward);
   void read_agreement();
+  void launch_early();
+  void keep_within_pool();
   void start_roll_call();
   void launch_next(Bucket::State when);
   void free_scratch(bool may_wait);
   Outcome finalize();
-  void receive(const std::vector<std::pair<Member*, Section>>& wanted, bool keep, int joined);
+  void receive(
+      const std::vector<std::pair<Member*, Section>>& wanted, bool keep, int joined, bool last);
   void learn_order();
   void schedule_new_buckets(Member& member, const Section& section);
   void end_passes();
@@ -85,10 +101,14 @@ class Sync {
   Roster& roster_;
   Communicator& comm_;
   at::Device device_;
+  Patience& patience_;
   int64_t collectives_at_start_;
+  // On any rank. If not, no StagedSlot holds a gradient.
+  bool any_in_backward_;
 
   std::vector<BucketRef> plan_;
-  size_t next_ = 0, freed_ = 0;
+  // How many of them are launched, have freed their scratch, and have left the pool.
+  size_t next_ = 0, freed_ = 0, drained_ = 0;
   std::unique_ptr<LaunchPolicy> policy_;
 
   std::optional<Opening> opening_;

@@ -13,4 +13,5 @@ from gradbuf._buffers.inventory import (
 from gradbuf._buffers.layout import BucketCaps, BucketLayout, DefaultLayout, Layout, round_up
 from gradbuf._buffers.shard import LocalTensor, Shard
 from gradbuf._buffers.sharded_grad import ShardedGrad
+from gradbuf._buffers.staged import StagedBuffer
 from gradbuf._buffers.weights import WeightBuffer

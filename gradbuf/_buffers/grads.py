@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,23 +76,36 @@ class GradBuffer:
 
     def allocate(self, slots: Sequence[int]) -> None:
         plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
-        segment = self._new_segment(plan)
         self._plans.append(plan)
-        self.segments.append(segment)
         if self.reducer.sharded:
             self.bounds = self._cut()
-        for bucket in plan:
-            flat = segment.narrow(0, bucket.start, bucket.numel)
-            main_grads = self.reducer.add_bucket(flat, bucket.slots, bucket.offsets)
+        homes = self._add_segment(plan, first=len(self.buckets))
+        for bucket, (flat, offsets) in zip(plan, homes, strict=True):
+            main_grads = self.reducer.add_bucket(flat, bucket.slots, offsets)
             self.buckets.append(bucket)
             self._equip(len(self.buckets) - 1, main_grads)
 
-    def _new_segment(self, plan: Sequence[BucketLayout]) -> torch.Tensor:
-        numel = sum(bucket.numel for bucket in plan)
+    def _stored_range(self, index: int, bucket: BucketLayout) -> tuple[int, int]:
+        """The part of a bucket for which this rank has memory."""
+        return 0, bucket.numel
+
+    def _own_range(self, index: int) -> tuple[int, int]:
+        return self.bounds[index][self._rank], self.bounds[index][self._rank + 1]
+
+    def _add_segment(
+        self, plan: Sequence[BucketLayout], first: int
+    ) -> list[tuple[torch.Tensor, list[int]]]:
+        """Returns each bucket's memory, and its slots' offsets from the start of that."""
+        ranges = [self._stored_range(index, bucket) for index, bucket in enumerate(plan, first)]
+        sizes = [stop - start for start, stop in ranges]
         # Generation often runs in inference mode, whose tensors could not be written later.
         with torch.inference_mode(False):
-            memory = torch.empty(numel, dtype=torch.float32, device=self._device)
-            return patches.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_())
+            memory = torch.empty(sum(sizes), dtype=torch.float32, device=self._device)
+            self.segments.append(patches.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_()))
+            starts = itertools.accumulate(sizes, initial=0)
+            flats = [memory.narrow(0, at, size) for at, size in zip(starts, sizes, strict=False)]
+        offsets = ([at - r[0] for at in b.offsets] for b, r in zip(plan, ranges, strict=True))
+        return list(zip(flats, offsets, strict=True))
 
     def _set_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
         attributes = vars(self._entries[slot].param)
@@ -152,28 +166,34 @@ class GradBuffer:
     def _spread_shards(self, buckets: Iterable[int]) -> None:
         """Collective. Leaves the gradients of these buckets right for whoever owns them next."""
         grads = self.reducer.grads(list(self.shards))
-        flags = torch.tensor([grads.left_local, grads.present], dtype=torch.int32)
-        left_local, present = self._comm.sum(flags.to(self._device)).tolist()
-        if left_local:
+        if self._on_any_rank(grads.left_local):
             # A sync is still to come, and local sums do not depend on the cut.
             return self._resume_local_sums()
-        for bucket in (self.buckets[index] for index in buckets if present):
-            flat = torch.zeros(bucket.numel, device=self._device)
-            placed = zip(bucket.slots, bucket.offsets, strict=True)
-            valid = [(slot, at) for slot, at in placed if self._shows_sharded_grad(slot)]
-            for slot, at in valid:
-                flat[at:][self.shards[slot].start : self.shards[slot].stop] = self.owned[slot]
-            # Adding zeros to the bits changes none of them.
-            self._comm.sum(flat.view(torch.int32))
-            for slot, at in valid:
-                whole = self._unsharded[slot]
-                whole.copy_(self.shards[slot].reshape(flat[at : at + whole.numel()]))
+        for index in buckets if self._on_any_rank(grads.present) else ():
+            for slot, whole in self._joined(self.buckets[index], self.owned, self.shards):
+                self._unsharded[slot].copy_(self.shards[slot].reshape(whole))
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return bool(self._comm.sum(torch.tensor([flag], dtype=torch.int32).to(self._device)))
+
+    def _joined(
+        self, bucket: BucketLayout, owned: Mapping[int, torch.Tensor], shards: Mapping[int, Shard]
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Collective. The whole of each of the bucket's sharded gradients, flat."""
+        flat = torch.zeros(bucket.numel, device=self._device)
+        placed = zip(bucket.slots, bucket.offsets, strict=True)
+        valid = [(slot, at) for slot, at in placed if self._shows_sharded_grad(slot)]
+        for slot, at in valid:
+            flat[at:][shards[slot].start : shards[slot].stop] = owned[slot]
+        # Adding zeros to the bits changes none of them.
+        self._comm.sum(flat.view(torch.int32))
+        return ((slot, flat[at : at + self._entries[slot].param.numel()]) for slot, at in valid)
 
     def _shows_sharded_grad(self, slot: int) -> bool:
         return isinstance(self._entries[slot].param.grad, ShardedGrad)
 
     def _shard(self, index: int) -> None:
-        bucket, (start, stop) = self.buckets[index], self.bounds[index][self._rank : self._rank + 2]
+        bucket, (start, stop) = self.buckets[index], self._own_range(index)
         self.reducer.set_uneven_bounds(index, self.uneven_bounds(index))
         if self._has_sharded_grads:
             self.use_fp32_grads(bucket.slots)
@@ -182,16 +202,26 @@ class GradBuffer:
             whole = self._unsharded.setdefault(slot, self.owned[slot].data)
             shard = self.shards[slot] = Shard.of(whole, start - offset, stop - offset)
             self.owned[slot] = shard.cut(whole)
-            if self._has_sharded_grads and slot not in self._sharded_grads:
-                self._new_sharded_grad(slot, whole)
+            if self._has_sharded_grads:
+                self._show_sharded_grad(slot)
             else:
-                self.reducer.shard(slot, self._sharded_grads.get(slot), shard.start, shard.stop)
+                self.reducer.shard(slot, None, shard.start, shard.stop)
 
-    def _new_sharded_grad(self, slot: int, whole: torch.Tensor) -> None:
-        name, shard = self._entries[slot].name, self.shards[slot]
-        self._sharded_grads[slot] = ShardedGrad(name, whole, self._resume_local_sums)
+    def _new_sharded_grad(self, slot: int) -> ShardedGrad:
+        return ShardedGrad(self._entries[slot].name, self._unsharded[slot], self._resume_local_sums)
+
+    def _show_sharded_grad(self, slot: int) -> None:
+        """Gives it to the reducer, with the slot's present shard."""
+        shard, is_new = self.shards[slot], slot not in self._sharded_grads
+        if is_new:
+            self._sharded_grads[slot] = self._new_sharded_grad(slot)
         self.reducer.shard(slot, self._sharded_grads[slot], shard.start, shard.stop)
-        self._lone_references = self._references(slot)
+        if is_new:
+            self._lone_references = self._references(slot)
+
+    def is_nonzero(self, slot: int) -> bool:
+        """Of a slot whose `.grad` is sharded."""
+        return bool(self._unsharded[slot].any())
 
     def _references(self, slot: int) -> int:
         return sys.getrefcount(self._sharded_grads[slot])
@@ -200,7 +230,8 @@ class GradBuffer:
         """Replaces those that the user has kept, which would otherwise edit the next gradient."""
         for slot in slots:
             if self._references(slot) > self._lone_references:
-                self._new_sharded_grad(slot, self._sharded_grads[slot].retire())
+                self._sharded_grads.pop(slot).retire()
+                self._show_sharded_grad(slot)
 
     def drop_memory(self) -> None:
         """The reducer must have dropped its own references."""
@@ -214,13 +245,12 @@ class GradBuffer:
     def restore_memory(self) -> None:
         if self.segments:
             return
-        self.segments = [self._new_segment(plan) for plan in self._plans]
-        pairs = zip(self._plans, self.segments, strict=True)
-        homes = ((bucket, segment) for plan, segment in pairs for bucket in plan)
+        homes: list[tuple[torch.Tensor, list[int]]] = []
+        for plan in self._plans:
+            homes += self._add_segment(plan, first=len(homes))
         with torch.inference_mode(False):
-            for index, (bucket, segment) in enumerate(homes):
-                flat = segment.narrow(0, bucket.start, bucket.numel)
-                self._equip(index, self.reducer.refill_bucket(index, flat, bucket.offsets))
+            for index, (flat, offsets) in enumerate(homes):
+                self._equip(index, self.reducer.refill_bucket(index, flat, offsets))
 
     def release(self) -> None:
         """Leaves the parameters as plain autograd expects them, with their whole gradients."""

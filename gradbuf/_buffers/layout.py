@@ -25,6 +25,7 @@ _SMALLEST_TAPERED_CAP = 1 * _NUMEL_PER_MIB
 _SMALLEST_CAP_PER_RANK = 3 * _NUMEL_PER_MIB // 2
 _CAP_PER_RANK = 10 * _NUMEL_PER_MIB
 _LARGEST_COPIED_CAP = 1024 * _NUMEL_PER_MIB
+_LARGEST_STAGED_CAP = 128 * _NUMEL_PER_MIB
 # On a device, a bucket may be this many times all that follow it.
 _DEVICE_TAPER = 3
 # A bucket that fills less of its cap joins the next.
@@ -62,6 +63,9 @@ class BucketCaps:
         caps = ", ".join(f"{numel / _NUMEL_PER_MIB:.9g}" for numel in self.sizes)
         return f"bucket_cap_mb={caps}" if self.taper else f"bucket_cap_mb_list=[{caps}]"
 
+    def cap(self, world: int) -> int:
+        return max(self.sizes)
+
     def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
         return plan({slot: param.numel() for slot, param in params.items()}, self, world)
 
@@ -74,18 +78,25 @@ class DefaultLayout:
     """Whether a device's library, such as NCCL, reduces them."""
     copied: bool = False
     """Whether a bucket in flight takes its size again in temporary memory."""
+    staged: bool = False
+    """Whether a few buckets are all the memory that unreduced gradients have."""
 
     def describe(self) -> str:
         return "bucket_cap_mb=None"
 
+    def cap(self, world: int) -> int:
+        cap = max(_DEFAULT_CAP_MB * _NUMEL_PER_MIB, _CAP_PER_RANK * world * self.on_device)
+        if self.staged:
+            return min(cap, _LARGEST_STAGED_CAP)
+        return min(cap, _LARGEST_COPIED_CAP) if self.copied else cap
+
     def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
         numels = {slot: param.numel() for slot, param in params.items()}
-        cap, total = _DEFAULT_CAP_MB * _NUMEL_PER_MIB, pack(numels)[1]
+        cap, total = self.cap(world), pack(numels)[1]
         if self.on_device:
             # However many the ranks, a model that is not small has buckets to overlap.
-            smallest = min(_SMALLEST_CAP_PER_RANK * world, max(cap, total // 3))
-            cap = max(cap, _CAP_PER_RANK * world)
-            cap = min(cap, _LARGEST_COPIED_CAP) if self.copied else cap
+            third = max(_DEFAULT_CAP_MB * _NUMEL_PER_MIB, total // 3)
+            smallest = min(_SMALLEST_CAP_PER_RANK * world, third)
             first = next(iter(numels.values()), 0)
             cap_after = functools.partial(_tapered_on_device, cap, smallest, first)
         else:

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from gradbuf import _torch
 
+_Grad = TypeVar("_Grad", bound="ShardedGrad")
+
 _aten = torch.ops.aten
+_ZERO = (_aten.zero_.default, _aten._foreach_zero_.default)
 _ZERO_BY_NUMBER = (_aten.fill_.Scalar, _aten.mul_.Scalar, _aten.mul_.Tensor)
-_SCALE = (_aten.mul_, _aten.div_, _aten._foreach_mul_, _aten._foreach_div_)
-_ADD = (_aten.add_, _aten.sub_, _aten._foreach_add_, _aten._foreach_sub_)
+# Each with its form for a single tensor.
+SCALE = {
+    **dict.fromkeys((_aten.mul_, _aten._foreach_mul_), _aten.mul_),
+    **dict.fromkeys((_aten.div_, _aten._foreach_div_), _aten.div_),
+}
+ADD = {
+    **dict.fromkeys((_aten.add_, _aten._foreach_add_), _aten.add_),
+    **dict.fromkeys((_aten.sub_, _aten._foreach_sub_), _aten.sub_),
+}
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
@@ -29,8 +39,11 @@ class ShardedGrad(torch.Tensor):
     __torch_function__ = _torch.disabled_torch_function
 
     def __new__(
-        cls, parameter: str, values: torch.Tensor, resume_local_sums: Callable[[], None]
-    ) -> ShardedGrad:
+        cls: type[_Grad],
+        parameter: str,
+        values: torch.Tensor,
+        resume_local_sums: Callable[[], None],
+    ) -> _Grad:
         grad = _torch.make_wrapper_subclass(
             cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
         )
@@ -46,10 +59,9 @@ class ShardedGrad(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded gradient of '{self._parameter}'>"
 
-    def retire(self) -> torch.Tensor:
-        """Cuts it off from the buffer, and returns the buffer's view."""
-        values, self._source = self._source, torch.empty(0)
-        return values
+    def retire(self) -> None:
+        """Cuts it off from the buffer."""
+        self._source = torch.empty(0)
 
     @property
     def data(self) -> torch.Tensor:
@@ -83,23 +95,29 @@ class ShardedGrad(torch.Tensor):
             like = torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device)
             return func(like, **kwargs)
         by_zero = len(args) == 2 and isinstance(args[1], (int, float)) and args[1] == 0
-        if func is _aten.zero_.default or (by_zero and func in _ZERO_BY_NUMBER):
-            args[0]._buffered.zero_()
-            return args[0]
-        targets = _listed(args[0]) if args else []
-        operands = _listed(args[1]) if len(args) > 1 else []
-        scales = func.overloadpacket in _SCALE and kwargs.get("rounding_mode") is None
+        zeroes = func in _ZERO or (by_zero and func in _ZERO_BY_NUMBER)
+        operands = listed(args[1]) if len(args) > 1 else []
+        scales = func.overloadpacket in SCALE and kwargs.get("rounding_mode") is None
         scales = scales and all(not torch.is_tensor(x) or x.numel() == 1 for x in operands)
-        adds = func.overloadpacket in _ADD
-        reads_shard = any(isinstance(operand, cls) for operand in operands)
-        if (scales or adds or func is _aten._foreach_zero_.default) and not reads_shard:
-            # What is added may differ between the ranks, so another sync must average it.
-            for grad in targets if adds else ():
-                if isinstance(grad, cls):
-                    grad._resume_local_sums()
-            buffered = [grad._buffered if isinstance(grad, cls) else grad for grad in targets]
-            many = isinstance(args[0], (list, tuple))
-            func(buffered if many else buffered[0], *args[1:], **kwargs)
-            return None if many else args[0]
+        reads_shard = any(isinstance(operand, ShardedGrad) for operand in operands)
+        if (zeroes or scales or func.overloadpacket in ADD) and not reads_shard:
+            cls.edit(func, args, kwargs, zeroes)
+            return None if isinstance(args[0], (list, tuple)) else args[0]
         leaves = _torch.tree_leaves((args, kwargs))
         raise next(leaf for leaf in leaves if isinstance(leaf, cls))._refusal(f"{func} was called")
+
+    @classmethod
+    def edit(cls, func: Any, args: Any, kwargs: Any, zeroes: bool) -> None:
+        """Applies an operation that zeroes, scales or adds to its first argument."""
+        targets = listed(args[0])
+        # What is added may differ between the ranks, so another sync must average it.
+        for grad in targets if func.overloadpacket in ADD else ():
+            if isinstance(grad, cls):
+                grad._resume_local_sums()
+        buffered = [grad._buffered if isinstance(grad, cls) else grad for grad in targets]
+        if zeroes:
+            _aten._foreach_zero_(buffered)
+        else:
+            func(
+                buffered if isinstance(args[0], (list, tuple)) else buffered[0], *args[1:], **kwargs
+            )

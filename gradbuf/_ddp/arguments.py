@@ -76,6 +76,18 @@ def check_supported(module: object, mixed_precision: object, lazy_bucket_allocat
         )
 
 
+def check_no_direct_writers(module: nn.Module, declared: set[str], ignored: set[str]) -> None:
+    marked = {
+        n for n, param in module.named_parameters() if hasattr(param, "grad_added_to_main_grad")
+    }
+    if writers := (declared | marked) - ignored:
+        raise ValueError(
+            f"gradbuf: the layer of '{min(writers)}' adds into main_grad, which shard_grads=True "
+            "does not keep. Build the layer without fused gradient accumulation, or leave out "
+            "shard_grads."
+        )
+
+
 def check_wire_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype not in DTYPES:
         raise ValueError(

@@ -72,6 +72,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         wire_dtype: torch.bfloat16 or torch.float16 sends half the bytes. Sums stay in fp32.
         parallel_groups: a gradbuf.ParallelGroups, in place of `process_group`.
         expert_params: parameters, or their names, that differ across `parallel_groups.expert`.
+        shard_grads: keep only this rank's shard of the gradients, and reduce every microbatch. It
+            needs one of gradbuf's optimizers with shard=True.
     """
 
     process_group: dist.ProcessGroup | None  # type: ignore[assignment]
@@ -108,6 +110,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         wire_dtype: torch.dtype = torch.float32,
         parallel_groups: ParallelGroups | None = None,
         expert_params: Selection = (),
+        shard_grads: bool = False,
     ) -> None:
         # torch's own constructor would build its reducer.
         nn.Module.__init__(self)
@@ -139,7 +142,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 wire_dtype=arguments.check_wire_dtype(wire_dtype),
                 position=position,
                 has_experts=bool(self._expert_names),
+                shard_grads=as_flag("shard_grads", shard_grads),
             )
+            if self._settings.shard_grads:
+                arguments.check_no_direct_writers(module, self._direct_names, ignored)
             inventory = self._take_inventory()
             self.device_ids, self.output_device = arguments.resolve_devices(
                 device_ids, output_device, inventory.device
@@ -268,6 +274,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if self._settings.wire_dtype != torch.float32:
                 raise ValueError(
                     "gradbuf: a comm hook decides what is sent, so leave out wire_dtype."
+                )
+            if self._settings.shard_grads:
+                raise ValueError(
+                    "gradbuf: a comm hook needs whole buckets, so leave out shard_grads. To send "
+                    "fp32 gradients in 16 bits, pass wire_dtype."
                 )
             if engine.comm_hook is not None:
                 raise RuntimeError("gradbuf: register_comm_hook can be called only once.")

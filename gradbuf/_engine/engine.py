@@ -10,12 +10,14 @@ import torch
 
 from gradbuf import _C
 from gradbuf._buffers import (
+    BucketCaps,
     DefaultLayout,
     Entry,
     GradBuffer,
     Inventory,
     Layout,
     ShardedGrad,
+    StagedBuffer,
     WeightBuffer,
 )
 from gradbuf._comm import CommContext, CommHook, ModelPosition
@@ -49,6 +51,7 @@ class Settings:
     """Of the sum over the ranks, if it is not the number of data-parallel ranks."""
     wire_must_save: bool = False
     """Whether to send fp32 after all where `wire_dtype` would not send fewer bytes."""
+    shard_grads: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"position" if k == "place" else k: v for k, v in state.items()})
@@ -59,6 +62,7 @@ class Settings:
             "a mean" if self.divisor is None else f"a sum divided by {self.divisor}",
             f"{'a' if self.publishes_grad else 'no'} .grad beside main_grad",
             f"fp32_grads={self.fp32_grads}",
+            f"shard_grads={self.shard_grads}",
             f"wire_dtype={self.wire_dtype}",
             f"{'some' if self.has_experts else 'no'} expert parameters",
             f"init_sync={self.init_sync}",
@@ -76,7 +80,7 @@ def shared_error(entry: Entry) -> ValueError:
 
 def _connect_wire(settings: Settings, comm: CommContext) -> torch.dtype:
     """Collective. Returns the dtype in which the gradients travel."""
-    if settings.wire_dtype == torch.float32:
+    if settings.wire_dtype == torch.float32 and not settings.shard_grads:
         return torch.float32
     if settings.wire_must_save and not comm.placement().narrow_wire_saves:
         return torch.float32
@@ -103,20 +107,26 @@ class Engine:
         self.slots = {id(entry.param): slot for slot, entry in enumerate(entries)}
         # Experts see the tokens of all data-parallel ranks.
         self.data_size = comm.world * (settings.position.expert[1] if settings.experts else 1)
+        layout = settings.layout or DefaultLayout(
+            comm.on_device, settings.wire_dtype != torch.float32, settings.shard_grads
+        )
+        round_numel = None
+        if settings.shard_grads:
+            assert isinstance(layout, (BucketCaps, DefaultLayout))
+            round_numel = layout.cap(comm.world)
         self.reducer = _C.Reducer(
             [(entry.name, entry.param, entry.direct) for entry in entries],
             settings.publishes_grad,
             settings.divisor or self.data_size,
             _connect_wire(settings, comm),
+            round_numel,
             inventory.device,
             self.grad_kernel.kernel,
             ReducerCallbacks(self),
         )
         self.steps = StepHistory(self.reducer, self.slots)
-        layout = settings.layout or DefaultLayout(
-            comm.on_device, settings.wire_dtype != torch.float32
-        )
-        self.buffer = GradBuffer(inventory, self.reducer, layout, comm)
+        kind = StagedBuffer if settings.shard_grads else GradBuffer
+        self.buffer = kind(inventory, self.reducer, layout, comm)
         self.sync_buffers(settings.sync_buffers)
         registry.add(self)
         try:
@@ -168,10 +178,14 @@ class Engine:
         """The name of a parameter whose gradient no optimizer has stepped on."""
         stepped = self.steps.on_present_gradients()
         used = {id(param) for o in stepped for param in registry.params_of(o)}
-        for entry in self.inventory.entries:
-            grad = None if id(entry.param) in used else entry.param.grad
-            values = vars(entry.param)["main_grad"] if isinstance(grad, ShardedGrad) else grad
-            if values is not None and values.to_dense().any():
+        for slot, entry in enumerate(self.inventory.entries):
+            if (grad := None if id(entry.param) in used else entry.param.grad) is None:
+                continue
+            if (
+                self.buffer.is_nonzero(slot)
+                if isinstance(grad, ShardedGrad)
+                else grad.to_dense().any()
+            ):
                 return entry.name
         return None
 

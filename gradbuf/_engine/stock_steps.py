@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from gradbuf import _torch
+from gradbuf._buffers import ShardedGrad
 from gradbuf._engine.engine import Engine
 from gradbuf._engine.group import finish
 from gradbuf._engine.registry import binding_of, main_grad_owner, owner_of, params_of
@@ -25,6 +26,16 @@ def _engines(optimizer: Optimizer) -> list[Engine]:
     params = params_of(optimizer)
     owners = (owner_of(p) if p.requires_grad else main_grad_owner(p) for p in params)
     return list(filter(None, dict.fromkeys(owners)))
+
+
+def _check_can_read(optimizer: Optimizer) -> None:
+    """Before the step, which may decay the weights before it reads a gradient."""
+    if any(isinstance(param.grad, ShardedGrad) for param in params_of(optimizer)):
+        raise RuntimeError(
+            f"gradbuf: {type(optimizer).__name__} needs whole gradients, and with shard_grads=True "
+            "each rank has only a shard. Use gradbuf.optim.AdamW(..., shard=True), or "
+            "gradbuf.optim.MixedPrecisionOptimizer(optimizer, shard=True)."
+        )
 
 
 @_torch.disable_dynamo
@@ -43,6 +54,8 @@ def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
         finish(list(syncs), "optimizer.step() with gradients that were assigned to .grad")
         for engine, before in syncs.items():
             engine.steps.note_syncs(optimizer, engine.reducer.syncs - before)
+    if any(engine.settings.shard_grads for engine in engines):
+        _check_can_read(optimizer)
 
 
 @_torch.disable_dynamo

@@ -322,6 +322,11 @@ class Binding:
                 f"gradbuf: '{name}' is in a wrapper for Megatron, which takes Megatron's "
                 "optimizers. For gradbuf's, use gradbuf.DistributedDataParallel."
             )
+        if engine.settings.shard_grads and not self.options.shard:
+            raise ValueError(
+                f"gradbuf: the wrapper of '{name}' has shard_grads=True, so each rank has only a "
+                "shard of its gradient. Give the optimizer shard=True."
+            )
         if engine.reducer.sharded and not self.options.shard:
             raise RuntimeError(
                 f"gradbuf: an optimizer with shard=True has sharded the gradient of '{name}'. Give "

@@ -92,6 +92,7 @@ class Run:
         (optim.Muon, (FP32,), "plain", False),
         (optim.Muon, (BF16, FP32, FP32), "late", True),
         (optim.Adafactor, (BF16,), "plain", True),
+        (optim.Muon, (BF16, BF16, FP32), "staged", False),
     ],
 )
 def test_the_result_is_the_unsharded_one(rank, kind, dtypes, setup, overlap):
@@ -109,7 +110,9 @@ def test_the_result_is_the_unsharded_one(rank, kind, dtypes, setup, overlap):
 @pytest.mark.parametrize("names", ["aaaa", "abab"])
 def test_on_a_16_bit_wire(rank, names):
     with placed(rank, names) as group:
-        Run(rank, wrapping={"process_group": group, "wire_dtype": BF16}).train(0, 1).check()
+        for shard_grads in (False, True):
+            wrapping = {"process_group": group, "wire_dtype": BF16, "shard_grads": shard_grads}
+            Run(rank, wrapping=wrapping | {"bucket_cap_mb": 0.002}).train(0, 1).check()
 
 
 @on_ranks(2)
@@ -218,9 +221,10 @@ def test_state_follows_new_buckets_and_freezing(rank):
 
 @on_ranks(3)
 @pytest.mark.parametrize("pending", ["nothing", "a mean", "local sums", "sums on one rank"])
-def test_a_later_optimizer_cuts_the_buckets_anew_and_nothing_is_lost(rank, pending):
+@pytest.mark.parametrize("setup", ["plain", "staged"])
+def test_a_later_optimizer_cuts_the_buckets_anew_and_nothing_is_lost(rank, pending, setup):
     module = module_of(rank)
-    plain, model = copy.deepcopy(module), wrap(module, bucket_cap_mb=1)
+    plain, model = copy.deepcopy(module), wrap(module, setup, bucket_cap_mb=1)
     (muon, sgd), references = inners_of(module), inners_of(plain)
     first = MixedPrecisionOptimizer(sgd, shard=True, overlap_gather=True)
     backward(module, 0, rank), backward(plain, 0)
@@ -236,6 +240,10 @@ def test_a_later_optimizer_cuts_the_buckets_anew_and_nothing_is_lost(rank, pendi
         if rank.index == 1:
             with model.no_sync():
                 (3 * module[0]).sum().backward()
+        elif setup == "staged":
+            # There every backward is collective.
+            with model.no_sync():
+                (0 * module[0]).sum().backward()
     second = MixedPrecisionOptimizer(muon, shard=True)
     if pending == "nothing":
         backward(module, 1, rank), backward(plain, 1)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbuf
 from gradbuf._buffers.sharded_grad import ShardedGrad
-from gradbuf._engine.registry import owner_of
+from gradbuf._engine.registry import main_grad_owner, owner_of
 from gradbuf.kernels import grad_kernel
 from support.late_group import late_group
 
@@ -21,6 +21,7 @@ ONE_LAYER_MB = 512 / 2**20
 # "triton" is the interpreter on a CPU. "late" is the default kernel on the late-acting group.
 SETUPS = ("plain", "triton", "late")
 # "sharded" is on the late-acting group too, where the rest of a bucket does not hold the mean.
+# "staged" is shard_grads=True, which refuses much of what those four are tried with.
 ALL_SETUPS = (*SETUPS, "sharded")
 
 
@@ -71,14 +72,17 @@ def assert_reduced(name, param, mean):
     """`mean` is one result of Unwrapped.means()."""
     # Both sides add the same gradients. One fp32 operation errs by at most 2^-24 of their total
     # magnitude, and this allows for 32.
-    close = (param.main_grad - mean[0]).abs() <= 2**-19 * mean[1]
-    assert owned(param, close).all(), f"{name}: {param.main_grad} != {mean[0]}"
+    found, wanted = reduced(param), owned(param, mean[0])
+    close = (found - wanted).abs() <= 2**-19 * owned(param, mean[1])
+    assert close.all(), f"{name}: {found} != {wanted}"
 
 
 def wrap(module, setup="plain", **options):
     options.setdefault("bucket_cap_mb", ONE_LAYER_MB)
     if setup in ("late", "sharded"):
         options["process_group"] = late_group()
+    if setup == "staged":
+        options["shard_grads"] = True
     with kernel_of(setup):
         model = gradbuf.DistributedDataParallel(module, **options)
     if setup == "sharded":
@@ -92,6 +96,19 @@ def owned(param, whole):
     engine = owner_of(param)
     part = engine.buffer.shards.get(engine.slots[id(param)])
     return whole if part is None else part.cut(whole)
+
+
+def stored(param):
+    """`main_grad`, or under shard_grads this rank's shard of it."""
+    engine = owner_of(param)
+    staged = engine is not None and engine.settings.shard_grads
+    return engine.buffer.owned[engine.slots[id(param)]] if staged else param.main_grad
+
+
+def reduced(param):
+    """The part of that which a sync leaves valid."""
+    staged = owner_of(param).settings.shard_grads
+    return stored(param) if staged else owned(param, param.main_grad)
 
 
 class Unwrapped(nn.Module):
@@ -146,7 +163,8 @@ class Twins:
         self.wrapped = wrap(module, setup, **options)
         self._group = options.get("process_group")
         self._fp32_grads = options.get("fp32_grads", False)
-        self._sharded = setup == "sharded"
+        self._staged = setup == "staged"
+        self._sharded = setup in ("sharded", "staged")
 
     def run(self, program):
         program(self.wrapped)
@@ -158,8 +176,8 @@ class Twins:
         for (name, param), mean in zip(named, self.plain.means(self._group), strict=True):
             if mean is None:
                 assert param.grad is None, name
-                if hasattr(param, "main_grad"):
-                    assert not param.main_grad.any(), name
+                if main_grad_owner(param) if self._staged else hasattr(param, "main_grad"):
+                    assert not stored(param).any(), name
                 else:
                     assert not (synced and param.requires_grad), name
                 continue

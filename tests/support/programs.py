@@ -105,6 +105,8 @@ def programs(draw):
     setup = draw(st.sampled_from(["plain"] * 40 + ["triton"] + ["late"] * 40 + ["sharded"] * 40))
     models = draw(st.lists(_models, min_size=1, max_size=2))
     contract = draw(st.sampled_from(["torch"] * 6 + ["mean", "sum"]))
+    if contract == "torch" and draw(st.integers(0, 3)) == 3:
+        setup = draw(st.sampled_from(["staged", "staged beside plain"]))
     steps = draw(st.lists(_steps(world, contract), min_size=2, max_size=3))
     return Program(world, setup, tuple(models), tuple(steps), contract)
 
@@ -180,7 +182,10 @@ def _run_backward(backward, models, must_reach, x):
 
 
 def _twins(rank, program, model):
-    arguments = (rank, _build(model), program.setup)
+    setup = program.setup
+    if setup == "staged beside plain":
+        setup = "staged" if model is program.models[0] else "plain"
+    arguments = (rank, _build(model), setup)
     cap = model.bucket_layers * ONE_LAYER_MB
     if program.contract == "torch":
         return Twins(*arguments, bucket_cap_mb=cap, fp32_grads=model.fp32_grads)
