@@ -43,22 +43,22 @@ class StagedValues:
 class StagedGrad(ShardedGrad):
     """Its `_source` has only the parameter's shape."""
 
-    _values: StagedValues | None = None
+    _behind: StagedValues | None = None
 
     @staticmethod
     def of(parameter: str, values: StagedValues) -> StagedGrad:
         like = values.owned.new_empty(()).expand(values.shard.shape)
         grad = StagedGrad(parameter, like, _no_local_sums)
-        grad._values = values
+        grad._behind = values
         return grad
 
     @property
     def values_behind(self) -> StagedValues | None:
         """None once it is retired."""
-        return self._source.values_behind if isinstance(self._source, StagedGrad) else self._values
+        return self._source.values_behind if isinstance(self._source, StagedGrad) else self._behind
 
     def retire(self) -> None:
-        self._values = None
+        self._behind = None
         super().retire()
 
     @classmethod
