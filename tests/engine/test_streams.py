@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from support.fused import FusedStack
 from support.main_grad_only import MainGradTwins
+from support.nodes import placed
 from support.oracle import WIDTH, Stack, Twins, batch, in_backward, loss_of, wrap
 from support.ranks import Rank, on_ranks
 from support.stepping import assert_identical, fused, sharded_or_not
@@ -26,6 +27,7 @@ from torch import nn
 
 from gradbuf import _C
 from gradbuf._comm import communicators
+from gradbuf.optim import DynamicLossScale
 
 pytestmark = pytest.mark.accelerator
 
@@ -133,6 +135,51 @@ def test_a_skipped_step_is_announced_once_its_count_has_arrived(rank):
             optimizer.zero_grad()
 
 
+def one_weight(rank):
+    """The gradient of its sum has the norm 2."""
+    weight = nn.Parameter(torch.zeros(4, device=rank.device))
+    return weight, wrap(nn.ParameterList([weight]))
+
+
+@on_ranks(1)
+def test_the_norm_is_read_on_another_stream_than_the_steps(rank):
+    weight, model = one_weight(rank)
+    optimizer, norms = fused(model.parameters()), []
+    (logging,) = new_streams(rank, 1)
+    for factor in (1, 2, 3):
+        hold_up(rank)
+        (weight.sum() * factor).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with logging:
+            hold_up(rank)
+            norms.append(optimizer.grad_norm)
+        # Waits for the step's stream alone, and lets the next step free this one's outcome.
+        assert not optimizer.step_skipped
+    torch.accelerator.synchronize()
+    assert [norm.item() for norm in norms] == [2, 4, 6]
+
+
+@on_ranks(1)
+def test_the_loss_scale_of_a_step_on_another_stream_outlives_the_next_step(rank):
+    weight, model = one_weight(rank)
+    scale = DynamicLossScale(initial=4, growth_interval=1)
+    optimizer = fused(model.parameters(), loss_scale=scale)
+    main, (warm_up,) = torch.accelerator.current_stream(), new_streams(rank, 1)
+    with warm_up:
+        optimizer.scale_loss(weight.sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    main.wait_stream(warm_up)
+    # The optimizer keeps a step's outcome until the host has seen it.
+    assert not optimizer.step_skipped
+    hold_up(rank)
+    optimizer.scale_loss(weight.sum()).backward()
+    optimizer.step()
+    allocate_on_every_stream(rank)
+    assert (optimizer.scaler.get_scale(), optimizer.skipped_steps) == (16, 0)
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 @pytest.mark.parametrize("case", ["early", "at the end", "local", "late", "unfrozen"])
@@ -217,6 +264,25 @@ def test_an_assigned_gradient_from_another_stream_outlives_its_reader(rank, spar
     assert torch.equal(weight.main_grad.cpu(), 4 * torch.eye(4))
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("used_next", [False, True])
+def test_a_16_bit_grad_from_another_stream_outlives_the_next_microbatch(rank, used_next):
+    params = nn.ParameterList(torch.zeros(4, dtype=BF16, device=rank.device) for _ in range(2))
+    model, ours, theirs = wrap(params), params[rank.index], params[1 - rank.index]
+    main, (side,) = torch.accelerator.current_stream(), new_streams(rank, 1)
+    with side:
+        # Autograd makes no `.grad` for theirs, so gradbuf allocates it, on this stream.
+        ours.sum().backward()
+    main.wait_stream(side)
+    hold_up(rank)
+    with model.no_sync():
+        (theirs if used_next else ours).sum().backward()
+    total = theirs.main_grad.clone()
+    model.zero_grad()
+    allocate_on_every_stream(rank)
+    assert (total == 0.5 + used_next).all()
+
+
 def test_zeroing_on_another_stream_than_the_construction(device):
     rank = Rank(0, 1, device)
     module = Stack().to(device)
@@ -276,6 +342,27 @@ def test_buckets_of_a_failed_backward_are_awaited_by_every_later_stream(rank):
     assert not any(param.main_grad.any() for param in model.parameters())
 
 
+@on_ranks(1)
+def test_late_gradients_from_two_streams_are_dropped_with_a_failed_backward(rank):
+    """Their sum is allocated on one stream, added to on another, and freed without a reduction."""
+    model, x = wrap(Stack(1).to(rank.device)), batch(rank)
+    loss_of(model(x)).backward()
+    side, after = new_streams(rank, 2)
+    output = model(in_backward(x, lambda: 1 / 0))
+    side.wait_stream(torch.accelerator.current_stream())
+    with side:
+        # The first forward keeps the old hooks, and the second gets new ones on this stream.
+        model.module.double().float()
+        loss = loss_of(model(output, [0, 0], reentrant=True))
+        with pytest.raises(ZeroDivisionError):
+            loss.backward()
+    with after:
+        model.zero_grad_buffer()
+    allocate_on_every_stream(rank)
+    torch.accelerator.synchronize()
+    assert not any(param.main_grad.any() for param in model.parameters())
+
+
 @on_ranks(2)
 @sharded_or_not
 @pytest.mark.parametrize("waits_on_stream", [True, False])
@@ -296,6 +383,31 @@ def test_a_16_bit_wire_sums_on_a_stream_of_its_own(rank, shard, waits_on_stream)
         owned = [grad.clone() for grad in model._engine_group.dense.buffer.owned.values()]
         allocate_on_every_stream(rank)
     assert all((grad == 4).all() for grad in owned)
+
+
+@on_ranks(4)
+def test_a_wire_between_nodes_keeps_to_its_stream_when_the_host_starts_each_phase(rank):
+    """As over Gloo, which makes communicators for the nodes but cannot wait on a stream."""
+    can = _C.Abilities(waits_on_stream=False, polls=False, needs_own_routes=False)
+    real, new_like = communicators.abilities, communicators.new_like
+
+    def new_like_as_for_gloo(*arguments):
+        with mock.patch.object(communicators, "abilities", real):
+            return new_like(*arguments)
+
+    with (
+        mock.patch.object(communicators, "abilities", lambda n: real(n) if n == "gloo" else can),
+        mock.patch.object(communicators, "new_like", new_like_as_for_gloo),
+        placed(rank, "abab") as group,
+    ):
+        params = nn.ParameterList(torch.zeros(512, device=rank.device) for _ in range(2))
+        model = wrap(params, process_group=group, wire_dtype=BF16)
+        fused(model.parameters(), shard=True)
+        hold_up(rank)
+        sum(param.sum() * (1 + 2 * rank.index) for param in params).backward()
+        owned = torch.cat([*model._engine_group.dense.buffer.owned.values()])
+        allocate_on_every_stream(rank)
+        assert owned.tolist() == 256 * [4]
 
 
 class Towers(nn.Module):

@@ -1,6 +1,7 @@
 """The wrapper for Megatron Core on an accelerator: its side stream, and its one hardware queue."""
 
 import contextlib
+import inspect
 import types
 
 import pytest
@@ -17,23 +18,23 @@ ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 pytestmark = [pytest.mark.sim, pytest.mark.heavy]
 
 
-def config_and_groups(stages=1, data=None):
+def config_and_groups(stages=1, data=None, experts=None):
     from megatron.core import process_groups_config, transformer
 
     data, alone = data or dist.group.WORLD, types.SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     pipeline = types.SimpleNamespace(rank=lambda: 0, size=lambda: stages)
     groups = process_groups_config.ProcessGroupCollection(
-        dp=data, dp_cp=data, expt_dp=data, tp=alone, pp=pipeline, ep=alone
+        dp=data, dp_cp=data, expt_dp=experts or data, tp=alone, pp=pipeline, ep=alone
     )
     return transformer.TransformerConfig(num_layers=1, num_attention_heads=1), groups
 
 
-def core_wrapper(module, stages=1, data=None, **options):
+def core_wrapper(module, stages=1, data=None, experts=None, **options):
     from megatron.core import distributed
 
     from gradbuf.integrations import megatron
 
-    config, groups = config_and_groups(stages, data)
+    config, groups = config_and_groups(stages, data, experts)
     ddp_config = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
     return megatron.DistributedDataParallel(config, ddp_config, module, pg_collection=groups)
 
@@ -70,6 +71,22 @@ def test_the_side_stream_is_awaited_when_there_is_nothing_left_to_finish(rank):
     model.start_grad_sync()
     model.finish_grad_sync()
     rank.assert_same_everywhere([param.main_grad.clone() for param in model.parameters()])
+
+
+@on_ranks(2)
+def test_the_side_stream_is_awaited_when_the_finish_meets_another_chunks_abort(rank):
+    """Only this chunk has experts, so no collective of the other's comes after their reduction."""
+    expert = nn.Linear(WIDTH, WIDTH, bias=False).to(rank.device)
+    expert.weight.allreduce = False
+    module = nn.Sequential(expert, Stack(1).to(rank.device))
+    model = core_wrapper(module, experts=dist.new_subgroups(1)[0])
+    other = core_wrapper(Stack(1).to(rank.device))
+    expert.weight.sum().backward()
+    model.start_grad_sync()
+    with pytest.warns(match="aborted"):
+        other.abort_step() if rank.index else model.finish_grad_sync()
+    if rank.index == 0:
+        assert (expert.weight.main_grad == 0.5).all()
 
 
 @on_ranks(2)
@@ -129,11 +146,14 @@ class Decoder(nn.Module):
 class Staged:
     """A model whose steps set all weights to a known value."""
 
-    def __init__(self, rank, data=None):
-        self.rank, self.module, self.value = rank, Decoder().to(rank.device), 0
+    def __init__(self, rank, data=None, experts=None):
+        """`experts`: a group of its own for the fifth layer."""
+        self.module, self.value = Decoder().to(rank.device), 0
+        for param in self.module.block.layers[4].parameters():
+            param.allreduce = experts is None
         options = ("overlap_grad_reduce", "use_distributed_optimizer", "overlap_param_gather")
         self.model = core_wrapper(
-            self.module, data=data, **dict.fromkeys(options, True), bucket_size=72
+            self.module, data=data, experts=experts, **dict.fromkeys(options, True), bucket_size=72
         )
         self.layers = list(self.module.block.layers)
         self._backend = self.model._engine_group.dense.comm.buckets._get_backend(rank.device)
@@ -141,8 +161,9 @@ class Staged:
 
     def step(self):
         self.value += 1 / 64
-        for bucket in self.model.buffers[0].buckets:
-            bucket.param_data.view(2, -1)[self.rank.index].fill_(self.value)
+        for buffer in (*self.model.buffers, *self.model.expert_parallel_buffers):
+            for bucket in buffer.buckets:
+                bucket.param_data.view(2, -1)[buffer.data_parallel_group.rank()].fill_(self.value)
         self.model.zero_grad_buffer()
         self._before = self._backend._get_sequence_number_for_group()
 
@@ -218,6 +239,29 @@ def test_staged_gathers_stay_matched_when_a_rank_leaves_the_usual_path(rank):
                 staged.check(output, x, 6)
             model.finish_grad_sync()
         assert all((param == staged.value).all() for param in model.parameters())
+
+
+@pytest.mark.skipif(
+    "sort_ranks" not in inspect.signature(dist.new_group).parameters,
+    reason="this torch sorts the ranks of every group",
+)
+@on_ranks(2)
+def test_the_experts_gather_follows_the_step_whichever_stream_launches_it(rank):
+    """Unlike the dense communicator, theirs has no earlier gather that waited for the step."""
+    # On two ranks, only another order makes it another group.
+    staged = Staged(rank, experts=dist.new_group([1, 0], sort_ranks=False))
+    x, side, copies = batch(rank), torch.Stream(rank.device), []
+
+    def read_ahead():
+        with side, pytest.warns(match="read ahead of its layer"):
+            copies.append(staged.layers[4].weight.clone())
+
+    staged.layers[1].inside = read_ahead
+    staged.step()
+    output = staged.model(x)
+    torch.accelerator.synchronize()
+    staged.check(output, x, 6)
+    assert (copies[0] == staged.value).all()
 
 
 @on_ranks(2)
