@@ -31,6 +31,8 @@ class Options:
     unused_as_zero: bool
     shard: bool
     overlap_gather: bool
+    # AdamW's alone. Older pickles lack it, and find this default.
+    moments_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
         for name in ("unused_as_zero", "shard", "overlap_gather"):
