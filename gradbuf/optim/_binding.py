@@ -41,9 +41,14 @@ class Options:
 
 def _norm_weight(engine: Engine, param: torch.Tensor) -> float:
     # The attributes are Megatron's.
-    position = engine.settings.position
-    if position.pipeline[1] > 1 and getattr(param, "shared", False):
+    if engine.settings.position.pipeline[1] > 1 and getattr(param, "shared", False):
         return 0.0
+    return own_norm_weight(engine, param)
+
+
+def own_norm_weight(engine: Engine, param: torch.Tensor) -> float:
+    """With it, the ranks of a pipeline stage count each of the parameter's elements once."""
+    position = engine.settings.position
     copies = 1 if engine.reducer.sharded else engine.comm.world
     split = getattr(param, "tensor_model_parallel", False)
     return 1 / copies / (1 if split else position.tensor[1])
