@@ -145,9 +145,11 @@ def is_per_element(key: object, value: object, param: torch.Tensor, held: Shard 
     return torch.is_tensor(value) and value.shape == shape and not _is_counter(key, value)
 
 
-def fits(value: torch.Tensor | None, grad: torch.Tensor) -> bool:
+def fits(
+    value: torch.Tensor | None, grad: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> bool:
     """Whether a kernel can take it beside the gradient."""
-    if value is None or value.dtype is not grad.dtype or value.device != grad.device:
+    if value is None or value.dtype is not dtype or value.device != grad.device:
         return False
     return value.shape == grad.shape and value.stride() == grad.stride()
 
@@ -237,15 +239,18 @@ def merged(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
-def laid_out(value: torch.Tensor, local: LocalParam, key: str) -> torch.Tensor:
-    """Returns a copy with the gradient's dtype, strides and device, as the kernels need."""
+def laid_out(
+    value: torch.Tensor, local: LocalParam, key: str, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """Returns a copy with the gradient's strides and device, as the kernels need."""
     grad = local.grad
     if value.shape != grad.shape:
         raise ValueError(
             f"gradbuf: the optimizer's {key} for '{local.name}' has shape {tuple(value.shape)}, "
             f"and must have {tuple(grad.shape)}."
         )
-    return _C.prefer_huge_pages(grad.new_empty_strided(grad.shape, grad.stride())).copy_(value)
+    empty = grad.new_empty_strided(grad.shape, grad.stride(), dtype=dtype)
+    return _C.prefer_huge_pages(empty).copy_(value)
 
 
 def gathered(shard: torch.Tensor, held: Shard, engine: Engine) -> torch.Tensor:
