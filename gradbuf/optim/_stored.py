@@ -47,6 +47,10 @@ class StoredOptimizer(torch.optim.Optimizer):
     def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
         """The same for one parameter's state. `shape` is what per-element tensors must have."""
 
+    def _in_own_dtypes(self, state: State) -> State:
+        """For one parameter's state that is being loaded."""
+        return state
+
     def _shared_state(self) -> list[State]:
         """Of each inner optimizer, the state that belongs to no parameter."""
         return []
@@ -270,6 +274,7 @@ class StoredOptimizer(torch.optim.Optimizer):
             self.state[param] = _state.converted(
                 state, param, held, wanted, on_device, copy=True, to_fp32=not for_master
             )
+            self.state[param] = self._in_own_dtypes(self.state[param])
             if wanted is not None:
                 self._binding.held[param] = wanted
         for number, values in enumerate(groups):
