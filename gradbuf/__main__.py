@@ -29,7 +29,8 @@ def _build_extension() -> str:
 def _check_device(device: torch.device) -> str:
     chosen = grad_kernel.native(device)
     grad_kernel.verify(chosen, device)
-    step_kernels.verify(step_kernels.native(device), device)
+    for moments in (torch.float32, torch.bfloat16):
+        step_kernels.verify(step_kernels.native(device), device, moments)
     name = "" if device.type == "cpu" else f" on {_devices.name_of(device)}"
     return f"{chosen.name} kernels match the reference{name}"
 

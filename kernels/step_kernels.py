@@ -1,5 +1,6 @@
 """Chooses the optimizer's kernels for a device, and checks them there before they are trusted."""
 
+import array
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from gradbuf import _C, _devices
-from gradbuf.kernels import decision_reference, step_reference
+from gradbuf.kernels import decision_reference, rounding_reference, step_reference
 from gradbuf.kernels.decision_reference import AdamSchedule, Evidence, Outcome
 from gradbuf.kernels.grad_kernel import DTYPES, cpu_name, verified_or
+from gradbuf.kernels.rounding_reference import Rounding
 from gradbuf.kernels.step_reference import AdamColumns, AdamRow, Coefficients
 from gradbuf.kernels.uploads import kept_table, upload
 
@@ -32,16 +34,32 @@ class StepKernels:
         sums = [step_reference.norm(grad, scaled_by) * weight for grad, weight in pairs]
         return torch.stack(sums) if sums else scaled_by.new_empty((0, 2), dtype=torch.float64)
 
-    def adamw(self, of: AdamColumns, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
-        """`coefficients` is fp32, with a row for each tensor. `proceed` is float64."""
-        for *row, own in zip(*of, coefficients, strict=True):
-            step_reference.adamw(AdamRow(*row), Coefficients(*own), proceed)
+    def squares(
+        self, grads: Sequence[torch.Tensor], weights: Sequence[float], scaled_by: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the first of those sums for each gradient by itself."""
+        return self.norm(grads, weights, scaled_by)[:, 0]
+
+    def adamw(
+        self,
+        of: AdamColumns,
+        coefficients: torch.Tensor,
+        proceed: torch.Tensor,
+        rounding: Rounding | None = None,
+    ) -> None:
+        """`coefficients` is fp32, with a row for each tensor. `proceed` is float64.
+
+        The moments are bf16 with `rounding`, and fp32 without.
+        """
+        for index, (*row, own) in enumerate(zip(*of, coefficients, strict=True)):
+            noise = None if rounding is None else rounding_reference.noise(rounding, index, row[0])
+            step_reference.adamw(AdamRow(*row), Coefficients(*own), proceed, noise)
 
 
 @dataclass(kw_only=True)
 class _TableKernels(StepKernels):
     launch_norm: Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
-    launch_adamw: Callable[[torch.Tensor, int, torch.Tensor, torch.Tensor], None]
+    launch_adamw: Callable[[torch.Tensor, int, torch.Tensor, torch.Tensor, Rounding | None], None]
     norm_block: int
     adamw_block: int
 
@@ -53,11 +71,29 @@ class _TableKernels(StepKernels):
             return super().norm([], [], scaled_by)
         return self.launch_norm(kept_table(table, len(grads), scaled_by.device), blocks, scaled_by)
 
-    def adamw(self, of: AdamColumns, coefficients: torch.Tensor, proceed: torch.Tensor) -> None:
-        table, blocks = _C.adam_table(of, self.adamw_block)
+    def squares(
+        self, grads: Sequence[torch.Tensor], weights: Sequence[float], scaled_by: torch.Tensor
+    ) -> torch.Tensor:
+        by_block = self.norm(grads, weights, scaled_by)[:, 0]
+        if by_block.numel() == 0:
+            return by_block.new_zeros(len(grads))
+        blocks = array.array("q", [-(-grad.numel() // self.norm_block) for grad in grads])
+        lengths = kept_table(blocks.tobytes(), 1, scaled_by.device)[0]
+        # index_add_() adds in no fixed order on a GPU. Without `unsafe`, the host reads `lengths`.
+        return torch.segment_reduce(by_block, "sum", lengths=lengths, unsafe=True, initial=0)
+
+    def adamw(
+        self,
+        of: AdamColumns,
+        coefficients: torch.Tensor,
+        proceed: torch.Tensor,
+        rounding: Rounding | None = None,
+    ) -> None:
+        moments = torch.float32 if rounding is None else torch.bfloat16
+        table, blocks = _C.adam_table(of, moments, self.adamw_block)
         if blocks > 0:
             on_device = kept_table(table, len(of.grads), proceed.device)
-            self.launch_adamw(on_device, blocks, coefficients, proceed)
+            self.launch_adamw(on_device, blocks, coefficients, proceed, rounding)
 
 
 def cpu(portable: bool = False) -> StepKernels:
@@ -107,31 +143,40 @@ def _decided(kernels: StepKernels, wave: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _updated(
-    kernels: StepKernels, wave: torch.Tensor, coefficients: torch.Tensor, proceed: torch.Tensor
+    kernels: StepKernels,
+    wave: torch.Tensor,
+    coefficients: torch.Tensor,
+    proceed: torch.Tensor,
+    rounding: Rounding | None,
 ) -> list[torch.Tensor]:
-    rows = []
+    rows, moments = [], torch.float32 if rounding is None else torch.bfloat16
     for dtype in DTYPES:
         # The first weights have been edited.
         weight = torch.cat([-wave[:99], wave[99:]]).to(dtype)
         master = weight if dtype == torch.float32 else wave.clone()
-        rows.append(AdamRow(wave.cos(), weight, master, wave / 3, wave.square()))
+        average, square = (wave / 3).to(moments), wave.square().to(moments)
+        rows.append(AdamRow(wave.cos(), weight, master, average, square))
     columns = AdamColumns(*map(list, zip(*rows, strict=True)))
-    kernels.adamw(columns, coefficients.repeat(len(rows), 1), proceed)
+    kernels.adamw(columns, coefficients.repeat(len(rows), 1), proceed, rounding)
     return [tensor for row in rows for tensor in row]
 
 
-def verify(kernels: StepKernels, device: torch.device) -> None:
+def verify(
+    kernels: StepKernels, device: torch.device, moments: torch.dtype = torch.float32
+) -> None:
     """Raises unless AdamW gives exactly the reference's result, and the decision nearly so."""
     # Longer than a block, so that both the full and the masked path run. Not random: the
     # generators belong to the user's program.
     wave, plain = torch.arange(8192 + 37, dtype=torch.float32, device=device).sin(), StepKernels()
     with _devices.made_current(device):
-        outcome, coefficients, _ = expected = _decided(plain, wave)
+        outcome, coefficients, steps = expected = _decided(plain, wave)
         # The order of the norm's additions differs, and each rounds by 2^-24.
         close = functools.partial(torch.allclose, rtol=1e-5, atol=0)
         if not all(map(close, _decided(kernels, wave), expected)):
             raise RuntimeError(f"the {kernels.name} norm or decision kernel is wrong on {device}")
-        arguments = wave, coefficients, outcome[Outcome.PROCEED]
+        keys = upload([[0, 5, 0], [1, 2**32 - 1, 3], [1, 7, 2**32 - 9]], torch.int64, device)
+        rounding = None if moments is torch.float32 else Rounding(keys, steps)
+        arguments = wave, coefficients, outcome[Outcome.PROCEED], rounding
         if not all(map(torch.equal, _updated(kernels, *arguments), _updated(plain, *arguments))):
             raise RuntimeError(f"the {kernels.name} AdamW kernel is wrong on {device}")
 
@@ -139,3 +184,11 @@ def verify(kernels: StepKernels, device: torch.device) -> None:
 @functools.cache
 def select(device: torch.device) -> StepKernels:
     return verified_or(StepKernels, native, verify, device)
+
+
+@functools.cache
+def select_for_bf16_moments(device: torch.device) -> StepKernels:
+    """Apart from select(), so that a run with fp32 moments never compiles that kernel."""
+    return verified_or(
+        StepKernels, select, functools.partial(verify, moments=torch.bfloat16), device
+    )

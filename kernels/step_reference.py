@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from gradbuf.kernels.rounding_reference import rounded
+
 
 class Coefficients(NamedTuple):
     """What AdamW needs for one tensor. The kernels read them as a row of fp32, in this order."""
@@ -46,15 +48,21 @@ def norm(grad: torch.Tensor, scaled_by: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def adamw(row: AdamRow, c: Coefficients, proceed: torch.Tensor) -> None:
+def adamw(
+    row: AdamRow, c: Coefficients, proceed: torch.Tensor, noise: torch.Tensor | None = None
+) -> None:
+    """`noise` is for moments in bf16. The weight's update takes them before they are rounded."""
     # A weight that is not its master's rounding has been loaded or edited since the last step.
     unedited = row.master.to(row.weight.dtype) == row.weight
     master = torch.where(unedited, row.master, row.weight.float())
     grad = row.grad * c.grad_factor
-    average = row.exp_avg + (grad - row.exp_avg) * c.one_minus_beta1
-    square = row.exp_avg_sq * c.beta2 + grad * c.one_minus_beta2 * grad
+    old = row.exp_avg.float()
+    average = old + (grad - old) * c.one_minus_beta1
+    square = row.exp_avg_sq.float() * c.beta2 + grad * c.one_minus_beta2 * grad
     # torch's own fp32 square root is not correctly rounded in every build.
     root = square.double().sqrt().float()
     master = master * c.decay - average * c.step_size / (root * c.root_factor + c.eps)
+    if noise is not None:
+        average, square = rounded(average, noise & 0xFFFF), rounded(square, noise >> 16)
     for target, value in zip(row[1:], (master, master, average, square), strict=True):
         target.copy_(torch.where(proceed != 0, value, target.float()))

@@ -8,8 +8,9 @@ import torch
 
 from gradbuf import _devices
 
-# A step has three tables, and a process seldom more than a few optimizers.
-_KEPT_TABLES = 16
+# A step has up to four tables and grad_norms() three more, and a process seldom more than a few
+# optimizers.
+_KEPT_TABLES = 32
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

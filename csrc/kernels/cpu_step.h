@@ -1,7 +1,9 @@
 // The optimizer's kernels on raw memory. kernels/step_reference.py defines their results.
 #pragma once
 
-#include "kernels/cpu_kernel.h"
+#include <optional>
+
+#include "kernels/cpu_rounding.h"
 
 namespace gradbuf {
 
@@ -24,7 +26,10 @@ struct AdamCoefficients {
 struct AdamRow {
   const float* grad;
   void* weight;
-  float *master, *exp_avg, *exp_avg_sq;
+  float* master;
+  void *exp_avg, *exp_avg_sq;
+  // If given, the moments are bf16 and rounded with it. If not, they are fp32.
+  std::optional<Noise> noise;
 };
 
 // Updates the row's elements [begin, end).

@@ -74,6 +74,15 @@ void prefetch_rows_after(size_t row, c10::ArrayRef<Column> columns) {
   }
 }
 
+std::optional<Noise> noise_of(const std::optional<Rounding>& rounding, int64_t row) {
+  if (!rounding) {
+    return std::nullopt;
+  }
+  const int64_t* const own = rounding->first.const_data_ptr<int64_t>() + 3 * row;
+  const float step = rounding->second.const_data_ptr<float>()[own[0]];
+  return Noise(static_cast<int64_t>(step), own[1], own[2]);
+}
+
 } // namespace
 
 StepTable norm_table(const Column& grads, const std::vector<double>& weights, int64_t block_numel) {
@@ -85,11 +94,13 @@ StepTable norm_table(const Column& grads, const std::vector<double>& weights, in
   return table;
 }
 
-StepTable adam_table(const AdamColumns& columns, int64_t block_numel) {
+StepTable adam_table(const AdamColumns& columns, at::ScalarType moments, int64_t block_numel) {
   const auto& [grads, weights, masters, averages, squares] = columns;
   StepTable table;
   for (size_t i = 0; i < grads.size(); ++i) {
     prefetch_rows_after(i, columns);
+    TORCH_INTERNAL_ASSERT(
+        averages[i]->scalar_type() == moments && squares[i]->scalar_type() == moments);
     add_row(
         table, block_numel, {grads[i], weights[i], masters[i], averages[i], squares[i]},
         static_cast<int64_t>(source_of(weights[i]->scalar_type())));
@@ -97,7 +108,8 @@ StepTable adam_table(const AdamColumns& columns, int64_t block_numel) {
   return table;
 }
 
-std::vector<size_t> unfit_adam_rows(const AdamColumns& columns) {
+std::vector<size_t> unfit_adam_rows(const AdamColumns& columns, at::ScalarType moments) {
+  const Source of_moments = source_of(moments);
   std::vector<size_t> unfit;
   for (size_t i = 0; i < columns[0].size(); ++i) {
     prefetch_rows_after(i, columns);
@@ -106,7 +118,8 @@ std::vector<size_t> unfit_adam_rows(const AdamColumns& columns) {
     for (size_t column = 1; column < columns.size() && fit; ++column) {
       const at::Tensor& tensor = *columns[column][i];
       const Source dtype = tensor.defined() ? source_of(tensor.scalar_type()) : Source::kNone;
-      fit = (column == 1 ? dtype != Source::kNone : dtype == Source::kFloat) &&
+      const Source of_state = column == 2 ? Source::kFloat : of_moments;
+      fit = (column == 1 ? dtype != Source::kNone : dtype == of_state) &&
           tensor.device() == grad.device() && same_layout(tensor, grad);
     }
     if (!fit || (weight.scalar_type() == at::kFloat && !weight.is_same(*columns[2][i]))) {
@@ -140,7 +153,8 @@ void cpu_adamw(
     const at::Tensor& table,
     int64_t blocks,
     const at::Tensor& coefficients,
-    const at::Tensor& proceed) {
+    const at::Tensor& proceed,
+    const std::optional<Rounding>& rounding) {
   if (*proceed.const_data_ptr<double>() == 0) {
     return;
   }
@@ -148,9 +162,8 @@ void cpu_adamw(
   const auto* const by_row =
       reinterpret_cast<const AdamCoefficients*>(coefficients.const_data_ptr<float>());
   for_each_range(table, blocks, [&](int64_t index, StepRow row, int64_t begin, int64_t end) {
-    const AdamRow tensors{
-        row.address<float>(0), row.address<void>(1), row.address<float>(2), row.address<float>(3),
-        row.address<float>(4)};
+    const AdamRow tensors{row.address<float>(0), row.address<void>(1), row.address<float>(2),
+                          row.address<void>(3),  row.address<void>(4), noise_of(rounding, index)};
     adamw(isa, static_cast<Source>(row.cells[7]), tensors, by_row[index], begin, end);
   });
 }

@@ -17,13 +17,15 @@ struct StepTable {
 using Column = std::vector<const at::Tensor*>;
 // The gradients, weights, masters, exp_avgs and exp_avg_sqs.
 using AdamColumns = std::array<Column, 5>;
+// The keys and the steps of gradbuf.kernels.rounding_reference.Rounding.
+using Rounding = std::pair<at::Tensor, at::Tensor>;
 
 // For kernels/norm.py and kernels/adamw.py.
 StepTable norm_table(const Column& grads, const std::vector<double>& weights, int64_t block_numel);
-StepTable adam_table(const AdamColumns& columns, int64_t block_numel);
+StepTable adam_table(const AdamColumns& columns, at::ScalarType moments, int64_t block_numel);
 
 // The rows that adam_table() cannot take, as those with an undefined tensor.
-std::vector<size_t> unfit_adam_rows(const AdamColumns& columns);
+std::vector<size_t> unfit_adam_rows(const AdamColumns& columns, at::ScalarType moments);
 
 // As launch() in kernels/norm.py and kernels/adamw.py, for tables with blocks of kStepBlock.
 at::Tensor cpu_norm(
@@ -33,6 +35,7 @@ void cpu_adamw(
     const at::Tensor& table,
     int64_t blocks,
     const at::Tensor& coefficients,
-    const at::Tensor& proceed);
+    const at::Tensor& proceed,
+    const std::optional<Rounding>& rounding);
 
 } // namespace gradbuf

@@ -73,11 +73,11 @@ inline void bind_step_kernels(py::module_& module) {
   module.def("norm_table", [](py::handle grads, const std::vector<double>& weights, int64_t block) {
     return in_bytes(norm_table(borrow_tensors(grads), weights, block));
   });
-  module.def("adam_table", [](const py::tuple& columns, int64_t block) {
-    return in_bytes(adam_table(borrow_columns(columns), block));
+  module.def("adam_table", [](const py::tuple& columns, at::ScalarType moments, int64_t block) {
+    return in_bytes(adam_table(borrow_columns(columns), moments, block));
   });
-  module.def("unfit_adam_rows", [](const py::tuple& columns) {
-    return unfit_adam_rows(borrow_columns(columns));
+  module.def("unfit_adam_rows", [](const py::tuple& columns, at::ScalarType moments) {
+    return unfit_adam_rows(borrow_columns(columns), moments);
   });
   // By parameter, whether a step updates it. Python's own `.grad` would make an object for each.
   module.def("have_grads", [](py::handle params, bool or_trainable) {

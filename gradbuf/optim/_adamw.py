@@ -8,18 +8,17 @@ from torch.optim.optimizer import ParamsT
 
 from gradbuf import _C, _torch
 from gradbuf._errors import as_flag
-from gradbuf.kernels import step_kernels
+from gradbuf.kernels import step_kernels, uploads
 from gradbuf.kernels.decision_reference import Outcome
+from gradbuf.kernels.rounding_reference import Rounding
 from gradbuf.kernels.step_reference import AdamColumns, AdamRow
-from gradbuf.optim import _fingerprint, _state
+from gradbuf.optim import _fingerprint, _moments, _state
 from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import AdamSettings, Tokens
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam, State
 from gradbuf.optim._work import Work
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _settings_of(group: dict[str, Any]) -> list[Any]:
@@ -56,6 +55,7 @@ class AdamW(MainGradOptimizer):
         unused_as_zero: a parameter that no rank used decays and moves as with a zero gradient.
         shard: each rank keeps and updates a shard of the state.
         overlap_gather: with `shard`, the next forward waits for each bucket as it needs it.
+        moments_dtype: torch.bfloat16 halves the moments' memory, and rounds them stochastically.
         foreach, fused: accepted for torch's sake, and without effect.
     """
 
@@ -64,6 +64,7 @@ class AdamW(MainGradOptimizer):
     _step_views: Sequence[torch.Tensor]
     _step_addresses: list[int]
     _steps_of: Work | None = None
+    _rounding_keys: _moments.RoundingKeys | None = None
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class AdamW(MainGradOptimizer):
         unused_as_zero: bool = False,
         shard: bool = False,
         overlap_gather: bool = False,
+        moments_dtype: torch.dtype = torch.float32,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -96,7 +98,10 @@ class AdamW(MainGradOptimizer):
         listed: Any = params if torch.is_tensor(params) else list(params)
         with _fingerprint.checking_arguments(listed):
             super().__init__(listed, defaults)
-            options = Options(loss_scale, unused_as_zero, shard, overlap_gather)
+            _moments.check_dtype(moments_dtype)
+            options = Options(
+                loss_scale, unused_as_zero, shard, overlap_gather, moments_dtype=moments_dtype
+            )
             self._configure(max_grad_norm, options)
         self._set_up()
 
@@ -112,8 +117,11 @@ class AdamW(MainGradOptimizer):
 
     def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
         if set(state) != {_state.MASTER}:
-            _state.check_keys(f"the state of {name}", state, ("step", *_MOMENTS), "AdamW")
-        _state.check_shapes(name, state, (*_MOMENTS, _state.MASTER), shape)
+            _state.check_keys(f"the state of {name}", state, ("step", *_moments.NAMES), "AdamW")
+        _state.check_shapes(name, state, (*_moments.NAMES, _state.MASTER), shape)
+
+    def _in_own_dtypes(self, state: State) -> State:
+        return _moments.in_dtype(state, self._binding.options.moments_dtype)
 
     def _counters_on_device(self, group: dict[str, Any]) -> bool:
         return True
@@ -135,10 +143,10 @@ class AdamW(MainGradOptimizer):
         states = list(map(self.state.__getitem__, work.params))
         weights = work.weights()
         masters = [state.get(_state.MASTER, w) for state, w in zip(states, weights, strict=True)]
-        moments: Any = ([state.get(key) for state in states] for key in _MOMENTS)
+        moments: Any = ([state.get(key) for state in states] for key in _moments.NAMES)
         columns = AdamColumns(work.grads(), weights, masters, *moments)
-        copied = []
-        for index in _C.unfit_adam_rows(columns):
+        copied, dtype = [], self._binding.options.moments_dtype
+        for index in _C.unfit_adam_rows(columns, dtype):
             row = self._fit_row(work.local_params[index], states[index])
             if row.weight is not weights[index]:
                 copied.append((weights[index], row.weight))
@@ -151,18 +159,30 @@ class AdamW(MainGradOptimizer):
         decision = decide(AdamSettings(settings, self._steps))
         assert decision.coefficients is not None
         proceed = decision.outcome[Outcome.PROCEED]
-        step_kernels.select(device).adamw(columns, decision.coefficients, proceed)
+        if dtype is torch.float32:
+            kernels, rounding = step_kernels.select(device), None
+        else:
+            kernels, rounding = step_kernels.select_for_bf16_moments(device), self._rounding(work)
+        kernels.adamw(columns, decision.coefficients, proceed, rounding)
         for weight, dense in copied:
             weight.copy_(dense)
+
+    def _rounding(self, work: Work) -> Rounding:
+        if self._rounding_keys is None or self._rounding_keys.work is not work:
+            self._rounding_keys = _moments.RoundingKeys.of(work)
+        keys = uploads.kept_table(self._rounding_keys.cells, len(work), self._steps.device)
+        return Rounding(keys, self._steps)
 
     def _fit_row(self, local: LocalParam, state: dict[str, Any]) -> AdamRow:
         """Makes state that is missing, and converts what was loaded, moved or left behind."""
         master = _state.master_of(local, state)
         grad, weight = local.grad, _state.dense_weight(local.weight, local.grad)
-        for key in _MOMENTS:
-            if not _state.fits(state.get(key), grad):
-                zeros = grad.new_zeros(()).expand(grad.shape)
-                state[key] = _state.laid_out(state.get(key, zeros), local, key)
+        dtype = self._binding.options.moments_dtype
+        for key in _moments.NAMES:
+            if not _state.fits(state.get(key), grad, dtype):
+                zeros = grad.new_zeros((), dtype=dtype).expand(grad.shape)
+                moment = _moments.cast(state.get(key, zeros), dtype)
+                state[key] = _state.laid_out(moment, local, key, dtype)
         master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 

@@ -13,7 +13,14 @@ from gradbuf._engine import owner_of
 BUILDING = "build the optimizer"
 # Settings of a group that choose an implementation. They belong to the optimizer, not to the run.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-_OPTIONS = ("max_grad_norm", "loss_scale", "unused_as_zero", "shard", "overlap_gather")
+_OPTIONS = (
+    "max_grad_norm",
+    "loss_scale",
+    "unused_as_zero",
+    "shard",
+    "overlap_gather",
+    "moments_dtype",
+)
 
 
 def options_in(group: dict[str, Any], defaults: Iterable[str]) -> list[str]:

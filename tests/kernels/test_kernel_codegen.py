@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
@@ -42,12 +43,16 @@ class Case:
 
 # AdamW has a branch for each of the three dtypes.
 STATE = (4, 4, 4) + 2 * (4, 4, 4, 2)
+NARROW_STATE = (4, 2, 2) + 2 * (4, 2, 2, 2)
+WIDE = {"keys": None, "steps": None, "MOMENTS": tl.float32, "BLOCK": adamw.BLOCK}
+NARROW = {"MOMENTS": tl.bfloat16, "BLOCK": adamw.BLOCK}
 CASES = {
     "norm": Case(norm.norm_kernel, norm.OPTIONS, {"BLOCK": norm.BLOCK}, (4,)),
     "total": Case(norm.total_kernel, norm.OPTIONS, {"BLOCK": norm.TOTAL_BLOCK}),
     "decide": Case(decide.decide_kernel, decide.OPTIONS, {"ADAM": True, "BLOCK": decide.BLOCK}),
-    "adamw": Case(
-        adamw.adamw_kernel, adamw.OPTIONS, {"BLOCK": adamw.BLOCK}, (4, 4, 4, *STATE), STATE
+    "adamw": Case(adamw.adamw_kernel, adamw.OPTIONS, WIDE, (4, 4, 4, *STATE), STATE),
+    "adamw-bf16-moments": Case(
+        adamw.adamw_kernel, adamw.OPTIONS, NARROW, (4, 4, 4, *NARROW_STATE), NARROW_STATE
     ),
 }
 for dtype, name in DTYPES.items():

@@ -13,6 +13,7 @@ from support.stepping import Lockstep, assert_identical, fused
 from gradbuf.kernels import step_kernels
 from gradbuf.kernels.decision_reference import AdamSchedule, Evidence, Outcome
 from gradbuf.kernels.grad_kernel import DTYPES
+from gradbuf.kernels.rounding_reference import LARGEST, Rounding
 from gradbuf.kernels.step_reference import AdamColumns, AdamRow
 
 KERNELS = [
@@ -24,6 +25,8 @@ GUARD = 768.0
 
 
 def kernels_named(name, device):
+    if name == "reference":
+        return step_kernels.StepKernels()
     if name == "portable":
         return step_kernels.cpu(portable=True)
     return step_kernels.triton() if name == "triton" else step_kernels.native(device)
@@ -35,13 +38,13 @@ def framed(values, shift):
     return frame[64 + shift : 64 + shift + values.numel()].copy_(values)
 
 
-def make_rows(rank, dtype, sizes):
+def make_rows(rank, dtype, sizes, moments=torch.float32):
     rows = []
     # Each column in turn is the misaligned one, and then none is.
     for seed, (numel, odd) in enumerate(zip(sizes * 2, itertools.cycle([5, 0, 5, 1, 2, 3, 4]))):
         grad, master, average, square = rank.randn(4, numel, seed=seed)
         weight = torch.where(rank.randn(numel, seed=99) > 1, grad, master).to(dtype)
-        columns = (grad, weight, master, average, square.square())
+        columns = (grad, weight, master, average.to(moments), square.square().to(moments))
         row = AdamRow(*(framed(values, int(odd == i)) for i, values in enumerate(columns)))
         rows.append(row._replace(master=row.weight) if dtype == torch.float32 else row)
     return rows
@@ -61,13 +64,22 @@ def norm_of(kernels, grads, scaled_by, weight=1.0):
     return message[:2]
 
 
-def assert_adamw_matches(rank, kernels, dtypes, sizes, proceed=1.0):
+def rounding_for(rank, rows, step=3):
+    """Indices pass 2^32 inside the third row."""
+    keys = [[row % 2, 2**32 - 1 - 1234567 * row, row * (2**31 - 2)] for row in range(rows)]
+    steps = torch.tensor([step, 2.0**24], device=rank.device)
+    return Rounding(torch.tensor(keys, device=rank.device), steps)
+
+
+def assert_adamw_matches(rank, kernels, dtypes, sizes, proceed=1.0, moments=torch.float32):
     actual, expected = (
-        [row for dtype in dtypes for row in make_rows(rank, dtype, sizes)] for _ in range(2)
+        [row for dtype in dtypes for row in make_rows(rank, dtype, sizes, moments)]
+        for _ in range(2)
     )
     coefficients, flag = rank.randn(len(actual), 8).sigmoid(), vector(rank, proceed)
-    kernels.adamw(columns_of(actual), coefficients, flag)
-    step_kernels.StepKernels().adamw(columns_of(expected), coefficients, flag)
+    rounding = rounding_for(rank, len(actual)) if moments == torch.bfloat16 else None
+    kernels.adamw(columns_of(actual), coefficients, flag, rounding)
+    step_kernels.StepKernels().adamw(columns_of(expected), coefficients, flag, rounding)
     frames = [[tensor._base for row in rows for tensor in row] for rows in (actual, expected)]
     assert_identical(*frames)
     return actual
@@ -81,11 +93,86 @@ def test_adamw_at_every_size_alignment_and_dtype_in_one_launch(rank, kernel):
 
 @on_ranks(1)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_skipped_step_writes_nothing(rank, kernel):
-    rows = assert_adamw_matches(
-        rank, kernels_named(kernel, rank.device), [torch.bfloat16], [4100], 0.0
+def test_adamw_with_bf16_moments(rank, kernel):
+    # The interpreter is slow, and Triton's blocks are smaller than the CPU's.
+    sizes = [0, 33, 1024 + 256 + 5, 1024] if kernel == "triton" else SIZES
+    kernels = kernels_named(kernel, rank.device)
+    assert_adamw_matches(rank, kernels, DTYPES, sizes, moments=torch.bfloat16)
+
+
+def rounded_by(rank, kernels, values, step=3):
+    """What is stored for a first moment of `values`, and for a second one of their squares."""
+    grad = values.to(rank.device)
+    weight, moments = torch.zeros_like(grad), grad.new_zeros((2, *grad.shape), dtype=torch.bfloat16)
+    coefficients = torch.tensor([[1, 1, 1, 0, 1, 0, 1, 1.0]], device=rank.device)
+    columns = columns_of([AdamRow(grad, weight, weight, *moments)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, in the interpreter
+        kernels.adamw(columns, coefficients, vector(rank, 1), rounding_for(rank, 1, step))
+    return moments.cpu().float()
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("kernel", [*KERNELS, "reference"])
+def test_rounding_keeps_what_is_finite_infinite_not_a_number_or_exact(rank, kernel):
+    largest, tiny = torch.finfo(torch.float32).max, 2.0**-133
+    kept = torch.tensor([0, 1.5, tiny, LARGEST, torch.inf, torch.nan])
+    # A GPU's NaN has all bits set, so any carry would leave it.
+    kept = torch.cat([kept, torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)])
+    values, expected = (
+        torch.cat([own := torch.cat([kept, torch.tensor([last])]), -own]).repeat(65)[:-3]
+        for last in (largest, LARGEST)
     )
-    assert_identical(rows, make_rows(rank, torch.bfloat16, [4100]))
+    kernels = kernels_named(kernel, rank.device)
+    average, _ = rounded_by(rank, kernels, values)
+    torch.testing.assert_close(average, expected, rtol=0, atol=0, equal_nan=True)
+    _, square = rounded_by(rank, kernels, torch.tensor([1.844e19, 2e19, torch.nan]).repeat(11))
+    expected = torch.tensor([LARGEST, torch.inf, torch.nan]).repeat(11)
+    torch.testing.assert_close(square, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.cpu_only
+@on_ranks(1)
+def test_roundings_are_unbiased_and_independent(rank):
+    value = torch.tensor(-1.2345)
+    exact = torch.stack([value, value * value]).view(2, 1, 1)
+    steps = [rounded_by(rank, step_kernels.cpu(), value.repeat(1024), s) for s in range(1024)]
+    errors = (torch.stack(steps, dim=1) - exact).double()
+    assert errors.abs().max() < 2**-7
+    errors /= errors.std((1, 2), keepdim=True)
+
+    def assert_noise(products):
+        assert products.mean().abs() < 5 / products.numel() ** 0.5
+
+    assert_noise(errors[0] * errors[1])
+    for own, dim in itertools.product(errors, (0, 1)):
+        assert_noise(own)
+        # Neither a step's elements nor an element's steps may err together. The deviation of 1,024
+        # such sums is itself off by 2.2%.
+        assert own.sum(dim).std() == pytest.approx(32, rel=0.11)
+        for lag in (1, 2, 3, 8, 13, 256):
+            assert_noise(own * own.roll(lag, dim))
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("moments", [torch.float32, torch.bfloat16], ids=str)
+def test_a_skipped_step_writes_nothing(rank, kernel, moments):
+    rows = assert_adamw_matches(
+        rank, kernels_named(kernel, rank.device), [torch.bfloat16], [4100], 0.0, moments
+    )
+    assert_identical(rows, make_rows(rank, torch.bfloat16, [4100], moments))
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("kernel", [*KERNELS, "reference"])
+def test_the_squares_of_each_gradient(rank, kernel):
+    kernels, scale = kernels_named(kernel, rank.device), vector(rank, 4)
+    for sizes in ([0, 8192 + 5, 0, 0, 7, 8192, 0], [0, 0]):
+        grads, weights = [rank.randn(n, seed=n) for n in sizes], range(1, 1 + len(sizes))
+        wanted = [w * (g.double() / 4).square().sum() for g, w in zip(grads, weights, strict=True)]
+        actual = kernels.squares(grads, list(weights), scale)
+        torch.testing.assert_close(actual, torch.stack(wanted), rtol=1e-6, atol=0)
 
 
 @on_ranks(1)
@@ -128,7 +215,9 @@ def test_results_depend_neither_on_threads_nor_on_the_processor(rank):
     torch.set_num_threads(3)
     try:
         assert torch.equal(norm_of(step_kernels.cpu(), grads, one), alone)
-        assert_adamw_matches(rank, step_kernels.cpu(), [torch.bfloat16], [2**18 + 3, 5, 2**16])
+        for moments in (torch.float32, torch.bfloat16):
+            sizes = [2**18 + 3, 5, 2**16]
+            assert_adamw_matches(rank, step_kernels.cpu(), [torch.bfloat16], sizes, 1.0, moments)
     finally:
         torch.set_num_threads(1)
 

@@ -74,14 +74,17 @@ def _decide(evidence, schedule):
     return [result if result is None else _on_device(result, message) for result in results]
 
 
-def _adamw(table, blocks, coefficients, proceed):
-    rows, coefficients, proceed = _launch("AdamW", table, coefficients, proceed)
-    for _, numel, grad, weight, *state, source in rows.tolist():
+def _adamw(table, blocks, coefficients, proceed, rounding):
+    rows, coefficients, proceed, *read = _launch(
+        "AdamW", table, coefficients, proceed, *rounding or ()
+    )
+    for _, numel, grad, weight, master, *moments, source in rows.tolist():
         _touch(grad, numel, torch.float32, write=False)
         _touch(weight, numel, grad_kernel.DTYPES[source - 1], write=True)
-        for address in state:
-            _touch(address, numel, torch.float32, write=True)
-    _C.cpu_adamw(False, rows, blocks, coefficients, proceed)
+        _touch(master, numel, torch.float32, write=True)
+        for address in moments:
+            _touch(address, numel, torch.bfloat16 if rounding else torch.float32, write=True)
+    _C.cpu_adamw(False, rows, blocks, coefficients, proceed, tuple(read) or None)
 
 
 def install():
