@@ -18,7 +18,7 @@ from gradbuf._errors import as_flag
 from gradbuf._torch import tree_leaves, tree_map
 from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _fingerprint, _inner, _state
+from gradbuf.optim import _fingerprint, _inner, _moments, _state
 from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import Tokens
@@ -217,6 +217,11 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         optional = (*_fingerprint.IMPLEMENTATION, "maximize", decoupled)
         required = (key for key in inner.defaults if key not in optional)
         _state.check_keys("the saved state", saved, required, type(inner).__name__)
+
+    def _in_own_dtypes(self, state: State) -> State:
+        """gradbuf's AdamW may have saved bf16 moments. Other packages keep such ones by choice."""
+        known = all(type(inner).__module__.startswith("torch.") for inner in self._inners)
+        return _moments.in_dtype(state, torch.float32) if known else state
 
     def _shared_state(self) -> list[State]:
         states = (inner.state.items() for inner in self._inners)
