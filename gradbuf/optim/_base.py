@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradbuf import _torch
 from gradbuf._comm import stall
 from gradbuf._engine import registry
 from gradbuf._errors import check_positive
@@ -84,6 +85,15 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def skipped_steps(self) -> int:
         """How many steps had non-finite gradients. On a GPU, waits for the last."""
         return self._gradients.skips.total
+
+    @_torch.disable_dynamo
+    def grad_norms(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Each parameter's gradient norm: reduced, unscaled and whole, as a tensor on the device.
+
+        All ranks call it, after the step's last backward and before step(). It is 0 for a parameter
+        without a gradient, and does not include what step() does for max_grad_norm and tokens.
+        """
+        return self._gradients.norms()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         return self.scaler.scale(loss)

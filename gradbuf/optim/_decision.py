@@ -107,13 +107,34 @@ def sum_over_model(message: torch.Tensor, engine: Engine) -> None:
         _sum_over(message, group)
 
 
-def _sum_over(message: torch.Tensor, group: dist.ProcessGroup | None) -> None:
+def tensor_group(engine: Engine) -> dist.ProcessGroup | None:
+    position = engine.settings.position
+    if position.tensor[1] == 1:
+        return None
+    assert position.other_parts
+    return position.other_parts[-1]
+
+
+def sum_over_stage(message: torch.Tensor, engine: Engine, over_data: bool) -> None:
+    """For grad_norms(). Sums over the tensor group, and over the data group too if `over_data`."""
+    data, tensor, call = engine.comm, tensor_group(engine), "grad_norms"
+    over_data = over_data and data.world > 1
+    if over_data and tensor is not None and data.world * tensor.size() == dist.get_world_size():
+        _sum_over(message, None, call)
+        return
+    if over_data:
+        data.sum(message)
+    if tensor is not None:
+        _sum_over(message, tensor, call)
+
+
+def _sum_over(message: torch.Tensor, group: dist.ProcessGroup | None, call: str = "step") -> None:
     try:
         dist.all_reduce(message, group=group)
     except RuntimeError as error:
         raise RuntimeError(
             "gradbuf: a rank with another part of the model has died, is stuck, or did not call "
-            f"optimizer.step(). ({error})"
+            f"optimizer.{call}(). ({error})"
         ) from error
 
 

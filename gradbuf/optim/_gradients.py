@@ -14,7 +14,7 @@ from gradbuf._engine import Engine, finish
 from gradbuf._errors import cause_of
 from gradbuf.kernels import step_kernels, uploads
 from gradbuf.kernels.decision_reference import AdamSchedule, Evidence, clip_factor
-from gradbuf.optim import _decision, _scalings
+from gradbuf.optim import _decision, _fingerprint, _norms, _scalings
 from gradbuf.optim._binding import Binding, EngineCounts
 from gradbuf.optim._decision import AdamSettings, StepDecision, Tokens
 from gradbuf.optim._loss_scale import ScaleState
@@ -57,6 +57,9 @@ class StepGradients:
         self.last: StepDecision | None = None
         self._requests = _Requests()
         self._sealing = False
+        self._norms = _norms.ParamNorms(binding)
+        # From a step until the optimizer's zero_grad().
+        self._stepped = False
 
     def bind(self) -> bool:
         return self.binding.bind(self._describe_options)
@@ -84,7 +87,7 @@ class StepGradients:
 
     def start_afresh(self) -> None:
         """After a step or zero_grad(), nothing that was asked of the old gradients holds."""
-        self._requests = _Requests()
+        self._requests, self._stepped = _Requests(), False
         for engine in self.binding.engines:
             engine.group.end_aborted_step()
 
@@ -149,6 +152,54 @@ class StepGradients:
         with self.binding.on_device(), stall.during(call):
             return self._decide(Work() if sync.aborted else self.work(), None, sync).norm
 
+    def norms(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Collective. Finishes the sync, and returns each parameter's norm."""
+        binding, spent = self.binding, self._are_spent()
+        self._check_scale()
+        self.apply_deferred_clip()
+        sync = self._finish_sync(_norms.CALL)
+        device = binding.widest.inventory.device
+        with binding.on_device(), stall.during(_norms.CALL):
+            if self._alone(sync.aborted):
+                params = binding.params()
+                zeros = torch.zeros(len(params), dtype=torch.float32, device=device)
+                return dict(zip(params, zeros.unbind(), strict=True))
+            self._check_none_steps(sync)
+            scaled_by = self._scaled_by(device)
+            _devices.retain_for_current_stream(scaled_by)
+            scaled_by = torch.ones_like(scaled_by) if self._requests.unscaled else scaled_by
+            norms = self._norms.measure(self.work(), scaled_by, sync.aborted)
+        # Only now, since a rank whose parameters were all unused cannot tell, and would wait.
+        if spent:
+            raise RuntimeError(
+                "gradbuf: grad_norms() came after step(), which may have clipped these gradients "
+                "or changed the loss scale. Call it between the last backward and step()."
+            )
+        return norms
+
+    def _are_spent(self) -> bool:
+        """Whether there are gradients, and they are as the last step has left them."""
+        binding, found = self.binding, []
+        for engine in binding.find():
+            if not (self._stepped and binding.optimizer in engine.steps.on_present_gradients()):
+                return False
+            slots = [engine.slots[key] for key in map(id, binding.params()) if key in engine.slots]
+            found.append(engine.reducer.grads(slots))
+        return any(g.present for g in found) and not any(g.changed or g.assigned for g in found)
+
+    def _check_none_steps(self, sync: SyncOutcome) -> None:
+        """Scripts often log on one rank. The others have then met it in step(), and raise too."""
+        dense = () if sync.aborted else self.binding.dense_engines()
+        if differing := [engine for engine in dense if engine.reducer.step_checksums_differ]:
+            for engine in differing:
+                self._first_difference(engine, sync, [f"a call of {_norms.CALL}"])
+            refusal = RuntimeError(
+                "gradbuf: this rank has called grad_norms(), and others have gone on to step(). "
+                "Call it on all ranks, even if only one logs the result."
+            )
+            self._decide(Work(), None, sync._replace(refusal=refusal))
+            raise refusal
+
     def clip(self, max_norm: float) -> torch.Tensor:
         """Collective. Returns the norm before clipping."""
         norm = self.norm()
@@ -185,11 +236,8 @@ class StepGradients:
         dense = binding.dense_engines()
         for engine in () if sync.aborted else dense:
             if engine.reducer.step_checksums_differ:
-                options = self._describe_options()
-                difference = None
-                if not (sync.joined or engine.reducer.others_went_ahead):
-                    fingerprint = binding.step_fingerprint(engine, error, options)
-                    difference = engine.comm.meet(f"call {STEP}").first_difference(fingerprint)
+                fingerprint = binding.step_fingerprint(engine, error, self._describe_options())
+                difference = self._first_difference(engine, sync, fingerprint)
                 refusal = refusal or RuntimeError(
                     "gradbuf: the ranks would step differently, so none has: "
                     f"{difference or 'the settings of their optimizers differ'}."
@@ -221,11 +269,19 @@ class StepGradients:
         if sync.refusal is None:
             self.skips.record(decision)
         self.start_afresh()
+        self._stepped = True
         self.binding.note_counts()
         for engine in self.binding.engines:
             engine.reducer.count_step()
             engine.steps.note(self.binding.optimizer)
         return decision
+
+    @staticmethod
+    def _first_difference(engine: Engine, sync: SyncOutcome, fingerprint: list[str]) -> str | None:
+        """For ranks whose checksums differ. They meet unless some cannot come."""
+        if sync.joined or engine.reducer.others_went_ahead:
+            return None
+        return engine.comm.meet(f"call {STEP}").first_difference(fingerprint)
 
     def _finish_comparing(self, call: str, error: str) -> bool:
         """The ranks also compare their settings, in the step and in a finish that seals it."""
@@ -234,6 +290,9 @@ class StepGradients:
         options = self._describe_options()
         compared = dense if seals or call == STEP else []
         checksums = [binding.step_checksum(engine, error, options) for engine in compared]
+        if call == _norms.CALL:
+            # It differs only from that of a rank that is in step().
+            compared, checksums = dense, [_fingerprint.checksum([call])] * len(dense)
         trusts_seal, requests.agreed = requests.agreed == checksums, None
         for engine, checksum in zip(compared, checksums, strict=True):
             engine.reducer.step_checksum = checksum
@@ -342,7 +401,8 @@ class StepGradients:
 
     def _model_part(self, widest: Engine) -> list[int]:
         binding, scale = self.binding, self.scale
-        settings = [f"{self.max_grad_norm} {binding.options.unused_as_zero}"]
+        options = binding.options
+        settings = [f"{self.max_grad_norm} {options.unused_as_zero} {options.moments_dtype}"]
         settings += binding.settings_without_names()
         needs_scaling = scale.enabled and any(map(self._had_backward, binding.engines))
         has_scaled = any(_scalings.ever_scaled(scale, engine) for engine in binding.engines)

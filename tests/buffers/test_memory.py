@@ -1,6 +1,7 @@
 """Memory is what the docs say, and stays flat over a long run."""
 
 import ctypes
+import functools
 import gc
 import sys
 
@@ -79,9 +80,20 @@ def settled_bytes(rank):
 @both_optimizers
 @sharded_or_not
 def test_bytes_per_parameter(rank, kind, shard):
+    assert_bytes_per_parameter(rank, BUILDERS[kind], shard, of_state=12)
+
+
+@pytest.mark.heavy
+@on_ranks(4)
+def test_bytes_per_parameter_with_bf16_moments(rank):
+    build = functools.partial(fused, moments_dtype=torch.bfloat16)
+    assert_bytes_per_parameter(rank, build, shard=True, of_state=8)
+
+
+def assert_bytes_per_parameter(rank, build, shard, of_state):
     def trained(module):
         model = wrap(module.to(rank.device), bucket_cap_mb=None)
-        optimizer = BUILDERS[kind](model.parameters(), shard=shard, max_grad_norm=1)
+        optimizer = build(model.parameters(), shard=shard, max_grad_norm=1)
         for _ in range(2):
             optimizer.zero_grad()
             model(torch.arange(4, device=rank.device)).backward()
@@ -97,7 +109,7 @@ def test_bytes_per_parameter(rank, kind, shard):
     model.release_grad_buffer()
     released = (settled_bytes(rank) - before) / numel
     print(f"rank {rank.index} of {rank.world}: {per_parameter:.3f} bytes, {released:.3f} released")
-    assert per_parameter == pytest.approx(6 + 12 / (rank.world if shard else 1), rel=0.05)
+    assert per_parameter == pytest.approx(6 + of_state / (rank.world if shard else 1), rel=0.05)
     assert per_parameter - released == pytest.approx(4, rel=0.05)
     assert len(optimizer.state) == 12
 

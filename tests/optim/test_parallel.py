@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from support.oracle import Stack, in_backward, owned, wrap
 from support.ranks import on_ranks
-from support.split_model import Split, groups_for, split_model, values
+from support.split_model import Split, groups_for, split_model, true_gradients, values
 from support.stepping import BUILDERS, both_optimizers, fused, sharded_or_not
 from torch import nn
 
@@ -56,22 +56,6 @@ def test_sizes_that_do_not_fit_raise_on_every_rank(rank):
     ]:
         with pytest.raises(ValueError, match=message):
             gradbuf.parallel_groups(**sizes)
-
-
-def true_gradients(groups, steps, absent=()):
-    """Of the whole model, by identity. A data rank in `absent` contributes nothing."""
-    grads = {}
-    data, experts = groups.data.size(), groups.expert.size()
-    for stage in range(groups.pipeline.size()):
-        for tensor in range(groups.tensor.size()):
-            for expert in range(experts):
-                for kind, identity in Split.identities_at(stage, tensor, expert).items():
-                    holders = range(expert, data, experts) if kind == "expert" else range(data)
-                    parts = [
-                        values(*identity, r, s) for r in holders if r not in absent for s in steps
-                    ]
-                    grads[identity] = sum(parts, torch.zeros(300)) / data
-    return grads
 
 
 def assert_gradients(model, expected):

@@ -54,6 +54,22 @@ class Split(nn.Module):
         )
 
 
+def true_gradients(groups, steps, absent=()):
+    """Of the whole model, by identity. A data rank in `absent` contributes nothing."""
+    grads = {}
+    data, experts = groups.data.size(), groups.expert.size()
+    for stage in range(groups.pipeline.size()):
+        for tensor in range(groups.tensor.size()):
+            for expert in range(experts):
+                for kind, identity in Split.identities_at(stage, tensor, expert).items():
+                    holders = range(expert, data, experts) if kind == "expert" else range(data)
+                    parts = [
+                        values(*identity, r, s) for r in holders if r not in absent for s in steps
+                    ]
+                    grads[identity] = sum(parts, torch.zeros(300)) / data
+    return grads
+
+
 def split_model(rank, groups, **options):
     module = Split(groups).to(rank.device)
     return wrap(module, parallel_groups=groups, expert_params=["expert"], **options)
