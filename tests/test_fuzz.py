@@ -2,6 +2,7 @@
 
 import collections
 
+import torch
 from hypothesis import HealthCheck, given, seed, settings
 from support import histories
 from support.history_run import live_through
@@ -41,5 +42,9 @@ def test_random_histories(pools, request, tmp_path):
             print(f"history {number}:", history, *enumerate(history.events), sep="\n", flush=True)
             raise
         tally.update(["histories", *(type(event).__name__ for event in history.events)])
+        for event in history.events:
+            tally["bf16 moments"] += getattr(event, "moments", None) == torch.bfloat16
+            tally["grad_norms"] += getattr(event, "asks_norms", False)
     print(dict(sorted(tally.items())))
     assert tally["Step"] >= len(seeds) and tally["Join"] and tally["WrapAgain"]
+    assert tally["bf16 moments"] and tally["grad_norms"]

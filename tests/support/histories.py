@@ -29,6 +29,7 @@ class Start:
     shard: bool
     overlap: bool
     order: tuple  # of "wrap", "build" and "load"
+    moments: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Step:
     edit: str | None = None  # "unscale", "halve" or "clip"
     tokens: tuple | None = None
     zeroing: str = "none"
+    asks_norms: bool = False  # grad_norms(), just before the step
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,11 @@ class _Draw(random.Random):
         orders += [] if history.has_experts else [("build", "load", "wrap")]
         ranks = self.choice([*sizes, history.world, history.world])
         overlap = shard and self.chance(0.4)
-        return Start(ranks, self.wrapping(), optimizer, shard, overlap, self.choice(orders))
+        narrow = optimizer == "adamw" and self.chance(0.6)
+        moments = torch.bfloat16 if narrow else torch.float32
+        return Start(
+            ranks, self.wrapping(), optimizer, shard, overlap, self.choice(orders), moments
+        )
 
     def microbatch(self, history, **fields):
         # "a" never freezes, so that the wrapper always has something to sync.
@@ -127,6 +133,10 @@ class _Draw(random.Random):
         return [self.microbatch(history, sync=sync) for sync in syncs]
 
     def step(self, history, start):
+        step = self._step(history, start)
+        return dataclasses.replace(step, asks_norms=start.optimizer in OURS and self.chance(0.3))
+
+    def _step(self, history, start):
         """It has at most three microbatches and two syncs, which keeps every sum exact."""
         ours, ranks = start.optimizer in OURS, range(start.ranks)
         zeroing = self.choice(["none", "none", "in place", "buffer"])

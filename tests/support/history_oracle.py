@@ -7,6 +7,7 @@ import zlib
 import torch
 
 from support.histories import OURS, SHAPES, AddGroup, Join, Start, Step, Toggle
+from support.moments_oracle import NarrowMoments
 
 EXPERTS = 2
 CLIP = 1.5
@@ -57,6 +58,7 @@ class Oracle:
                 self.weights[name, expert] = weight.requires_grad_(name not in history.frozen)
         names = [name for name in history.dtypes if name not in history.left_out]
         self._optimizer = torch_optimizer(kind)(self._copies(names))
+        self.moments = NarrowMoments(self._optimizer, {w: n for (n, _), w in self.weights.items()})
         self._ranks = None
         self.scale = (
             DYNAMIC["initial"] if history.loss_scale == "dynamic" else history.loss_scale or 1
@@ -64,6 +66,7 @@ class Oracle:
         self._clean_steps = 0
         self.skipped = False
         self.norm = None
+        self.norms = {}
 
     def _copies(self, names):
         return [weight for (name, _), weight in self.weights.items() if name in names]
@@ -81,7 +84,9 @@ class Oracle:
             self._optimizer.add_param_group({"params": self._copies([event.name]), **ADDED_GROUP})
         else:
             self._zero(in_place=False)
-            self._ranks = event.ranks if isinstance(event, Start) else self._ranks
+            if isinstance(event, Start):
+                self._ranks = event.ranks
+                self.moments.load_as(event.moments)
             for step in event.steps if isinstance(event, Join) else ():
                 self._step(step)
 
@@ -99,7 +104,7 @@ class Oracle:
 
     def _step(self, step):
         if step.aborted_by is not None:
-            self.skipped, self.norm = True, None
+            self.skipped, self.norm, self.norms = True, None, {}
             return self._zero(in_place=False)
         for rank, microbatches in enumerate(step.by_rank):
             for microbatch in microbatches:
@@ -108,6 +113,7 @@ class Oracle:
         if step.edit == "clip":
             torch.nn.utils.clip_grad_norm_(stepped, CLIP)
         factor = 0.5 if step.edit == "halve" else 1
+        self.norms = {w: w.grad.norm() * factor for w in stepped if w.grad is not None}
         factor *= self._ranks / sum(step.tokens) if step.tokens else 1
         unused = [
             w
@@ -124,6 +130,7 @@ class Oracle:
             if self._history.max_grad_norm:
                 torch.nn.utils.clip_grad_norm_(stepped, self._history.max_grad_norm)
             self._optimizer.step()
+            self.moments.after_step()
         self._adjust_scale()
         for weight in unused:
             weight.grad = None

@@ -65,7 +65,7 @@ class _Run:
     def __init__(self, rank, history, folder):
         self._rank, self._history, self._folder = rank, history, folder
         self._frozen, self._added = set(history.frozen), []
-        self.start = self.groups = self.model = self.optimizer = None
+        self.start = self.groups = self.model = self.optimizer = self.norms = None
 
     def follow(self, event):
         """Ranks that are not training at present only keep track."""
@@ -153,6 +153,7 @@ class _Run:
             "overlap_gather": start.overlap,
         }
         if start.optimizer == "adamw":
+            options["moments_dtype"] = start.moments
             self.optimizer = gradbuf.optim.AdamW(groups, **oracle.ADAMW, **options)
             return
         self.optimizer = oracle.torch_optimizer(start.optimizer)(groups)
@@ -209,6 +210,7 @@ class _Run:
             self.model.finish_grad_sync()
         if step.edit:
             self._edit(step.edit)
+        self.norms = self.optimizer.grad_norms() if step.asks_norms else {}
         self.optimizer.step(**({"tokens": step.tokens[index]} if step.tokens else {}))
         if step.zeroing == "buffer":
             self.model.zero_grad_buffer()
@@ -217,10 +219,13 @@ class _Run:
             self.module.zero_grad(set_to_none=step.zeroing == "none")
 
 
-def _assert_near(name, ours, theirs, rounding=0.0):
-    """The gradients are equal, so only the optimizers' fp32 arithmetic differs."""
+def _assert_near(name, ours, theirs, rounding=0.0, slack=0.0):
+    """The gradients are equal, so only the optimizers' fp32 arithmetic differs.
+
+    `slack` is for the elements whose bf16 moments that arithmetic may have rounded the other way.
+    """
     theirs = theirs.detach().float().cpu()
-    allowed = 1e-5 + (1e-5 + rounding) * theirs.abs()
+    allowed = 1e-5 + (1e-5 + rounding) * theirs.abs() + torch.as_tensor(slack).cpu()
     error = (ours.detach().float().cpu() - theirs).abs()
     assert (error <= allowed).all(), f"{name} is off by {error.max()}"
 
@@ -228,20 +233,29 @@ def _assert_near(name, ours, theirs, rounding=0.0):
 def _check(rank, run, expected, event):
     for name, param in run.module.items():
         rounding = torch.finfo(param.dtype).eps / 2 if run.ours else 0
-        _assert_near(name, param, expected.weight(name, rank.index), rounding)
+        weight = expected.weight(name, rank.index)
+        _assert_near(name, param, weight, rounding, expected.moments.slack[weight])
     if run.ours:
         assert run.optimizer.scaler.get_scale() == expected.scale
     if run.ours and isinstance(event, Step):
         assert run.optimizer.step_skipped == expected.skipped
         if not expected.skipped:
             _assert_near("the norm", run.optimizer.grad_norm, expected.norm)
+        for name, param in run.module.items():
+            if param in run.norms:
+                norm = expected.norms.get(expected.weight(name, rank.index), torch.zeros(()))
+                if norm.isfinite():
+                    _assert_near(f"the norm of {name}", run.norms[param], norm)
+                else:
+                    assert not run.norms[param].isfinite(), name
 
 
 def _check_at_end(rank, run, expected):
     names = {param: name for name, param in run.module.items()}
     stepped = [names[param] for group in run.optimizer.param_groups for param in group["params"]]
     for name, master in zip(stepped, masters_of(run.optimizer), strict=True) if run.ours else ():
-        _assert_near(f"the master of {name}", master, expected.weight(name, rank.index))
+        weight = expected.weight(name, rank.index)
+        _assert_near(f"the master of {name}", master, weight, slack=expected.moments.slack[weight])
     shared = torch.cat([p.detach().float().flatten() for p, n in names.items() if n != "expert"])
     copies = [torch.empty_like(shared) for _ in range(run.start.ranks)]
     dist.all_gather(copies, shared, group=run.groups.data)
