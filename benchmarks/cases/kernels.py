@@ -11,6 +11,7 @@ from timing import Setting
 
 from gradbuf.kernels import grad_kernel, step_kernels
 from gradbuf.kernels.reference import Op
+from gradbuf.kernels.rounding_reference import Rounding
 from gradbuf.kernels.step_reference import AdamColumns
 
 TENSORS = 16
@@ -35,6 +36,10 @@ def _works(device: torch.device, numel: int) -> dict[str, tuple[int, Callable[[]
     columns = AdamColumns(grads, tensors(torch.bfloat16), tensors(), tensors(), tensors())
     one = torch.ones((), dtype=torch.float64, device=device)
     coefficients = torch.tensor(TENSORS * [[1, 1, 0.1, 0.9, 0.1, 1e-3, 1, 1e-8]], device=device)
+    halved = AdamColumns(*columns[:3], tensors(torch.bfloat16), tensors(torch.bfloat16))
+    keys = torch.tensor([[0, key, 0] for key in range(TENSORS)], device=device)
+    rounding = Rounding(keys, torch.ones(1, device=device))
+    rounds = step_kernels.select_for_bf16_moments(device).adamw
     return {
         "overwrite from bf16": (6, write(narrow, Op.OVERWRITE)),
         "overwrite from fp32": (8, write(grads, Op.OVERWRITE)),
@@ -45,6 +50,10 @@ def _works(device: torch.device, numel: int) -> dict[str, tuple[int, Callable[[]
         "merge, add and cast": (14, functools.partial(accumulate.run, fused)),
         "norm": (4, functools.partial(step.norm, grads, TENSORS * [1.0], one)),
         "AdamW, bf16 weights": (32, functools.partial(step.adamw, columns, coefficients, one)),
+        "AdamW, bf16 moments too": (
+            24,
+            functools.partial(rounds, halved, coefficients, one, rounding),
+        ),
     }
 
 

@@ -17,6 +17,8 @@ from gradbuf.optim import AdamW, MixedPrecisionOptimizer
 
 PEER = "clip_grad_norm_ + fused AdamW + copy-back"
 HEADLINE, AROUND_TORCH = "gradbuf AdamW", "gradbuf's masters around fused AdamW"
+NARROW = "gradbuf AdamW, bf16 moments"
+TARGETS = {HEADLINE: 0.7, NARROW: 0.65}
 MAX_NORM = 1.0
 
 
@@ -69,6 +71,9 @@ def step(setting: Setting) -> Iterator[Table]:
     grads = [torch.randn_like(weight) for weight in weights]
     field = {
         HEADLINE: _with_gradbuf(weights, grads, AdamW),
+        NARROW: _with_gradbuf(
+            weights, grads, functools.partial(AdamW, moments_dtype=torch.bfloat16)
+        ),
         AROUND_TORCH: _with_gradbuf(weights, grads, _around_torch),
         PEER: _with_torch(weights, grads),
     }
@@ -80,16 +85,19 @@ def step(setting: Setting) -> Iterator[Table]:
     for name, stepper in reversed(field.items()):
         for number in range(3):
             turn(setting.wall_ms, stepper, number)
+        # Rounded moments are off by up to 2^-7 in the second step, and twice that in the third. The
+        # update, of 1e-3, has the first moment's error and half of the second's.
+        slack = 1e-3 * 1.5 * 3 * 2**-7 if name == NARROW else 0
         for weight, expected in zip(stepper.weights, field[PEER].weights, strict=True):
             # The masters differ in their last bits, which may round a weight the other way.
-            if not torch.allclose(weight, expected, rtol=2**-7, atol=1e-6):
+            if not torch.allclose(weight, expected, rtol=2**-7, atol=1e-6 + slack):
                 raise SystemExit(f"{name} gives wrong weights.")
 
     def timed(clock: Callable[..., float], suffix: str) -> Table:
         turns = {name: functools.partial(turn, clock, stepper) for name, stepper in field.items()}
         numel = sum(weight.numel() for weight in weights)
         title = f"norm, clip, AdamW and write-back of {numel / 1e6:.0f}M bf16 weights{suffix}"
-        return compare("optimizer", title, setting.take_turns(turns, 31), {}, {HEADLINE: 0.7})
+        return compare("optimizer", title, setting.take_turns(turns, 31), {}, TARGETS)
 
     yield timed(setting.wall_ms, "")
     if setting.device.type == "cuda":
