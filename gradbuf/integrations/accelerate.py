@@ -86,6 +86,11 @@ class _PreparedOptimizer(AcceleratedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         return self._whole_state or super().state_dict()
 
+    def grad_norms(self) -> dict[torch.Tensor, torch.Tensor]:
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
+        return self.optimizer.grad_norms()
+
 
 class Accelerator(accelerate.Accelerator):
     """Takes Accelerate's arguments.

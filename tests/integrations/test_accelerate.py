@@ -175,6 +175,24 @@ def test_a_grad_scaler_skips_an_overflow_and_holds_the_scheduler(rank, hf, kind,
     torch.testing.assert_close(ours.norms[5:], theirs.norms[5:])
 
 
+@hosted
+def test_grad_norms_leave_a_grad_scalers_scale_out(rank, hf):
+    def norms(host, kind, measure):
+        run = Run(rank, hf, host, kind, mixed_precision="fp16")
+        run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)
+        run.train(range(3), clip=lambda *_: measure(run))
+        return run.norms
+
+    def by_torch(run):
+        run.accelerator.unscale_gradients()
+        return [torch.zeros(()) if p.grad is None else p.grad.norm() for p in run.model.parameters()]
+
+    expected = norms(hf.theirs, "stock", by_torch)
+    for kind in ("whole", "sharded"):
+        found = norms(hf.ours, kind, lambda run: list(run.optimizer.grad_norms().values()))
+        torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("kind", ["whole", "sharded"])
 @hosted
 def test_an_optimizers_own_loss_scale_is_applied_once(rank, hf, kind):
