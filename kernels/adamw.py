@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gradbuf.kernels.common import WARPS, find_row, narrow, pointer, widen
-from gradbuf.kernels.rounding import narrow_stochastically, noise_at, origin_of
+from gradbuf.kernels.rounding import narrow_stochastically, noise_at, seed_and_first
 from gradbuf.kernels.rounding_reference import Rounding
 
 # 4 elements a thread, in one load from each tensor. Not yet tuned on a GPU.
@@ -31,7 +31,8 @@ _COEFFICIENTS = tl.constexpr(8)
 def _update(
     row: tl.tensor,
     coefficients: tl.tensor,
-    origin: tl.tensor,
+    seed: tl.tensor,
+    first: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
     DTYPE: tl.constexpr,
@@ -71,9 +72,9 @@ def _update(
         tl.store(averages, average, mask=mask)
         tl.store(squares, square, mask=mask)
     else:
-        noise = noise_at(origin, start + offsets)
-        tl.store(averages, narrow_stochastically(average, noise & 0xFFFF), mask=mask)
-        tl.store(squares, narrow_stochastically(square, noise >> 16), mask=mask)
+        indices = first + start + offsets
+        tl.store(averages, narrow_stochastically(average, noise_at(seed, indices, 0)), mask=mask)
+        tl.store(squares, narrow_stochastically(square, noise_at(seed, indices, 1)), mask=mask)
     if DTYPE != tl.float32:
         tl.store(masters, master, mask=mask)
     tl.store(weights, narrow(master, DTYPE), mask=mask)
@@ -83,7 +84,8 @@ def _update(
 def _update_block(
     row: tl.tensor,
     own: tl.tensor,
-    origin: tl.tensor,
+    seed: tl.tensor,
+    first: tl.tensor,
     start: tl.tensor,
     DTYPE: tl.constexpr,
     MOMENTS: tl.constexpr,
@@ -94,13 +96,15 @@ def _update_block(
     addresses = addresses | tl.load(row + 5) | tl.load(row + 6)
     # A mask against an arbitrary length would rule out 128-bit accesses.
     if (remaining >= BLOCK) & (addresses % 16 == 0):
-        _update(row, own, origin, start, BLOCK, DTYPE, MOMENTS, BLOCK, True)
+        _update(row, own, seed, first, start, BLOCK, DTYPE, MOMENTS, BLOCK, True)
     else:
         # In parts, since a whole block of masked accesses would set the kernel's register count.
         count = tl.minimum(remaining, BLOCK).to(tl.int32)
         done = count * 0
         while done < count:
-            _update(row, own, origin, start + done, count - done, DTYPE, MOMENTS, BLOCK // 4, False)
+            _update(
+                row, own, seed, first, start + done, count - done, DTYPE, MOMENTS, BLOCK // 4, False
+            )
             done += BLOCK // 4
 
 
@@ -121,16 +125,16 @@ def adamw_kernel(
         row = table + index * _COLUMNS
         own = coefficients + index * _COEFFICIENTS
         start = (block - tl.load(row)) * BLOCK
-        origin = 0
+        seed, first = 0, 0
         if MOMENTS != tl.float32:
-            origin = origin_of(keys, steps, index)
+            seed, first = seed_and_first(keys, steps, index)
         dtype = tl.load(row + 7)
         if dtype == _FLOAT:
-            _update_block(row, own, origin, start, tl.float32, MOMENTS, BLOCK)
+            _update_block(row, own, seed, first, start, tl.float32, MOMENTS, BLOCK)
         elif dtype == _BFLOAT16:
-            _update_block(row, own, origin, start, tl.bfloat16, MOMENTS, BLOCK)
+            _update_block(row, own, seed, first, start, tl.bfloat16, MOMENTS, BLOCK)
         else:
-            _update_block(row, own, origin, start, tl.float16, MOMENTS, BLOCK)
+            _update_block(row, own, seed, first, start, tl.float16, MOMENTS, BLOCK)
 
 
 def launch(

@@ -2,14 +2,19 @@
 
 The random bits are a function of the step count, the parameter's key and the element's index in the
 whole parameter. So they need no state, and do not depend on which rank holds the element.
+
+Element i gets the upper half of the 32 bits of a * i + b, where a and b are drawn anew for each
+step, parameter and moment. That costs a CPU one addition. An element's bits are uniform, and
+independent from step to step, which is what keeps its moments unbiased. Within a step, elements are
+independent only in pairs.
 """
 
 from typing import NamedTuple
 
 import torch
 
-# Both are odd, and below 2^31, so that a product with 32 bits fits an int64.
-STRIDE, FACTOR = 0x61C88647, 0x7FEB352D
+# Odd, and below 2^31, so that a product with 32 bits fits an int64.
+FACTOR = 0x7FEB352D
 LARGEST = torch.finfo(torch.bfloat16).max
 _WORD = 2**32 - 1
 
@@ -25,18 +30,21 @@ class Rounding(NamedTuple):
 
 
 def _scramble(bits: torch.Tensor) -> torch.Tensor:
-    """One to one on 32 bits. With a single product, neighbouring elements would err together."""
     bits = bits & _WORD
     bits = (bits ^ bits >> 16) * FACTOR & _WORD
-    return (bits ^ bits >> 15) * FACTOR & _WORD
+    bits = (bits ^ bits >> 15) * FACTOR & _WORD
+    return bits ^ bits >> 16
 
 
-def noise(rounding: Rounding, row: int, like: torch.Tensor) -> torch.Tensor:
-    """32 bits in an int64 for each element of the dense `like`, counted in memory order."""
+def noise(rounding: Rounding, row: int, like: torch.Tensor) -> list[torch.Tensor]:
+    """For each moment, 16 bits for each element of the dense `like`, counted in memory order."""
     position, key, first = rounding.keys[row].split(1)
-    seed = _scramble(_scramble(key + rounding.steps.index_select(0, position).long() * STRIDE))
+    seed = _scramble(key + _scramble(rounding.steps.index_select(0, position).long()))
     indices = (first + torch.arange(like.numel(), device=like.device)) & _WORD
-    return _scramble(seed + indices * STRIDE).as_strided(like.shape, like.stride())
+    drawn = _scramble(seed + torch.arange(4, device=like.device)).view(2, 2)
+    # As a signed number of 32 bits, `a` gives the same bits and cannot overflow an int64.
+    counters = (((a - (a >> 31 << 32)) * indices + b) & _WORD for a, b in drawn)
+    return [(own >> 16).as_strided(like.shape, like.stride()) for own in counters]
 
 
 def rounded(value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ def norm(grad: torch.Tensor, scaled_by: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def adamw(
-    row: AdamRow, c: Coefficients, proceed: torch.Tensor, noise: torch.Tensor | None = None
+    row: AdamRow, c: Coefficients, proceed: torch.Tensor, noise: list[torch.Tensor] | None = None
 ) -> None:
     """`noise` is for moments in bf16. The weight's update takes them before they are rounded."""
     # A weight that is not its master's rounding has been loaded or edited since the last step.
@@ -63,6 +63,6 @@ def adamw(
     root = square.double().sqrt().float()
     master = master * c.decay - average * c.step_size / (root * c.root_factor + c.eps)
     if noise is not None:
-        average, square = rounded(average, noise & 0xFFFF), rounded(square, noise >> 16)
+        average, square = rounded(average, noise[0]), rounded(square, noise[1])
     for target, value in zip(row[1:], (master, master, average, square), strict=True):
         target.copy_(torch.where(proceed != 0, value, target.float()))

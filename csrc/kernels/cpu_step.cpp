@@ -54,9 +54,8 @@ void adamw_portable(AdamRow row, AdamCoefficients c, int64_t begin, int64_t end)
       store<moments>(row.exp_avg, i, average);
       store<moments>(row.exp_avg_sq, i, square);
     } else {
-      const uint32_t noise = scramble(row.noise->counter(i));
-      static_cast<uint16_t*>(row.exp_avg)[i] = round_stochastically(average, noise & 0xffff);
-      static_cast<uint16_t*>(row.exp_avg_sq)[i] = round_stochastically(square, noise >> 16);
+      store_stochastically(row.exp_avg, i, average, (*row.noise)[0]);
+      store_stochastically(row.exp_avg_sq, i, square, (*row.noise)[1]);
     }
     if constexpr (dtype != Source::kFloat) {
       row.master[i] = master;
@@ -91,12 +90,10 @@ GRADBUF_AVX2 BlockNorm norm_avx2(const float* grad, int64_t numel, float factor)
   return finish_norm(lanes, count, grad + i, numel - i, factor);
 }
 
-template <Source dtype, Source moments>
+template <Source dtype>
 GRADBUF_AVX2 void adamw_avx2(AdamRow row, AdamCoefficients c, int64_t begin, int64_t end) {
-  using Moment = std::conditional_t<moments == Source::kFloat, float, uint16_t>;
-  auto* const averages = static_cast<Moment*>(row.exp_avg);
-  auto* const squares = static_cast<Moment*>(row.exp_avg_sq);
-  [[maybe_unused]] Bits8 counters = row.noise ? counters8(*row.noise, begin) : Bits8{};
+  float* const averages = static_cast<float*>(row.exp_avg);
+  float* const squares = static_cast<float*>(row.exp_avg_sq);
   int64_t i = begin;
   for (; i + 8 <= end; i += 8) {
     prefetch(row.grad + i);
@@ -111,41 +108,116 @@ GRADBUF_AVX2 void adamw_avx2(AdamRow row, AdamCoefficients c, int64_t begin, int
       master = _mm256_blendv_ps(master, kept, unedited);
     }
     const __m256 grad = _mm256_loadu_ps(row.grad + i) * c.grad_factor;
-    const __m256 old = load8<moments>(averages, i);
+    const __m256 old = _mm256_loadu_ps(averages + i);
     const __m256 average = old + (grad - old) * c.one_minus_beta1;
-    const __m256 square = load8<moments>(squares, i) * c.beta2 + grad * c.one_minus_beta2 * grad;
+    const __m256 square = _mm256_loadu_ps(squares + i) * c.beta2 + grad * c.one_minus_beta2 * grad;
     master =
         master * c.decay - average * c.step_size / (_mm256_sqrt_ps(square) * c.root_factor + c.eps);
-    if constexpr (moments == Source::kFloat) {
-      _mm256_storeu_ps(averages + i, average);
-      _mm256_storeu_ps(squares + i, square);
-    } else {
-      const Bits8 noise = scramble8(counters);
-      counters += Noise::stride(8);
-      store8_both(
-          averages + i, round8_stochastically(average, noise & 0xffff), squares + i,
-          round8_stochastically(square, noise >> 16));
-    }
+    _mm256_storeu_ps(averages + i, average);
+    _mm256_storeu_ps(squares + i, square);
     if constexpr (dtype != Source::kFloat) {
       _mm256_storeu_ps(row.master + i, master);
     }
     store8<dtype>(row.weight, i, round8_to<dtype>(master));
   }
-  adamw_portable<dtype, moments>(row, c, i, end);
+  adamw_portable<dtype, Source::kFloat>(row, c, i, end);
 }
 
-#endif
-
-template <Source dtype, Source moments>
-void adamw_with(
-    [[maybe_unused]] Isa isa, AdamRow row, AdamCoefficients c, int64_t begin, int64_t end) {
-#ifdef GRADBUF_AVX2
-  if (isa == Isa::kAvx2) {
-    return adamw_avx2<dtype, moments>(row, c, begin, end);
+template <Source dtype>
+GRADBUF_AVX2 __m256 master8(const AdamRow& row, int64_t i) {
+  const __m256 weight = load8<dtype>(row.weight, i);
+  if constexpr (dtype == Source::kFloat) {
+    return weight;
   }
-#endif
-  adamw_portable<dtype, moments>(row, c, begin, end);
+  const __m256 kept = _mm256_loadu_ps(row.master + i);
+  return _mm256_blendv_ps(weight, kept, _mm256_cmp_ps(round8_to<dtype>(kept), weight, _CMP_EQ_OQ));
 }
+
+// Whether sixteen masters are all less than half a step from their bf16 weights, and so unedited.
+// A master that is NaN may pass.
+GRADBUF_AVX2 inline bool are_near(const AdamRow& row, int64_t i) {
+  __m256i distances = _mm256_setzero_si256();
+#pragma GCC unroll 2
+  for (int half = 0; half < 2; ++half) {
+    distances |= _mm256_abs_epi32(_mm256_sub_epi32(
+        _mm256_castps_si256(_mm256_loadu_ps(row.master + i + 8 * half)),
+        _mm256_castps_si256(widen8(row.weight, i + 8 * half))));
+  }
+  return _mm256_testz_si256(distances, _mm256_set1_epi32(~0x7fff));
+}
+
+// Arithmetic limits this loop, not memory. So it computes as if everything were finite, and stops
+// before it stores sixteen elements for which that is not so. Returns where it stopped.
+template <Source dtype>
+GRADBUF_AVX2 int64_t adamw_while_finite(AdamRow row, AdamCoefficients c, int64_t i, int64_t end) {
+  Noise8 for_averages((*row.noise)[0], i), for_squares((*row.noise)[1], i);
+  for (; i + 16 <= end; i += 16) {
+    prefetch(row.grad + i);
+    prefetch(static_cast<const uint16_t*>(row.exp_avg) + i);
+    prefetch(static_cast<const uint16_t*>(row.exp_avg_sq) + i);
+    prefetch(row.master + i);
+    if constexpr (dtype != Source::kFloat) {
+      prefetch(static_cast<const uint16_t*>(row.weight) + i);
+    }
+    __m256 masters[2] = {_mm256_loadu_ps(row.master + i), _mm256_loadu_ps(row.master + i + 8)};
+    if (dtype != Source::kBFloat16 || __builtin_expect(!are_near(row, i), false)) {
+      masters[0] = master8<dtype>(row, i);
+      masters[1] = master8<dtype>(row, i + 8);
+    }
+    Bits8 noisy_averages[2], noisy_squares[2];
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      const int64_t at = i + 8 * half;
+      const __m256 grad = _mm256_loadu_ps(row.grad + at) * c.grad_factor;
+      const __m256 old = widen8(row.exp_avg, at);
+      const __m256 average = old + (grad - old) * c.one_minus_beta1;
+      const __m256 square = widen8(row.exp_avg_sq, at) * c.beta2 + grad * c.one_minus_beta2 * grad;
+      masters[half] = masters[half] * c.decay -
+          average * c.step_size / (_mm256_sqrt_ps(square) * c.root_factor + c.eps);
+      noisy_averages[half] = for_averages.add_to(average);
+      noisy_squares[half] = for_squares.add_to(square);
+    }
+    const __m256i averages = upper_halves(noisy_averages), squares = upper_halves(noisy_squares);
+    // A moment that is NaN, or a negative square, shows in the master.
+    const __m256 not_numbers = _mm256_cmp_ps(masters[0], masters[1], _CMP_UNORD_Q);
+    const __m256i sizes = _mm256_max_epi16(averages & _mm256_set1_epi16(0x7fff), squares);
+    const __m256i infinite = _mm256_cmpgt_epi16(sizes, _mm256_set1_epi16(0x7f7f));
+    if (_mm256_movemask_epi8(infinite | _mm256_castps_si256(not_numbers))) {
+      break;
+    }
+    store16(row.exp_avg, i, averages);
+    store16(row.exp_avg_sq, i, squares);
+    Bits8 nearest[2];
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      const int64_t at = i + 8 * half;
+      if constexpr (dtype != Source::kFloat) {
+        _mm256_storeu_ps(row.master + at, masters[half]);
+      }
+      if constexpr (dtype == Source::kBFloat16) {
+        const auto bits = reinterpret_cast<Bits8>(masters[half]);
+        nearest[half] = bits + 0x7fff + (bits >> 16 & 1);
+      } else {
+        store8<dtype>(row.weight, at, masters[half]);
+      }
+    }
+    if constexpr (dtype == Source::kBFloat16) {
+      store16(row.weight, i, upper_halves(nearest));
+    }
+  }
+  return i;
+}
+
+template <Source dtype>
+void adamw_avx2_rounding(AdamRow row, AdamCoefficients c, int64_t begin, int64_t end) {
+  while (begin < end) {
+    const int64_t stop = adamw_while_finite<dtype>(row, c, begin, end);
+    begin = std::min(stop + 16, end);
+    adamw_portable<dtype, Source::kBFloat16>(row, c, stop, begin);
+  }
+}
+
+#endif
 
 } // namespace
 
@@ -160,11 +232,14 @@ BlockNorm block_norm([[maybe_unused]] Isa isa, const float* grad, int64_t numel,
 
 void adamw(Isa isa, Source dtype, AdamRow row, AdamCoefficients c, int64_t begin, int64_t end) {
   with_source(dtype, [&](auto source) {
-    if (row.noise) {
-      adamw_with<source(), Source::kBFloat16>(isa, row, c, begin, end);
-    } else {
-      adamw_with<source(), Source::kFloat>(isa, row, c, begin, end);
+#ifdef GRADBUF_AVX2
+    if (isa == Isa::kAvx2) {
+      return row.noise ? adamw_avx2_rounding<source()>(row, c, begin, end)
+                       : adamw_avx2<source()>(row, c, begin, end);
     }
+#endif
+    return row.noise ? adamw_portable<source(), Source::kBFloat16>(row, c, begin, end)
+                     : adamw_portable<source(), Source::kFloat>(row, c, begin, end);
   });
 }
 

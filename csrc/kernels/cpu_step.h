@@ -1,6 +1,7 @@
 // The optimizer's kernels on raw memory. kernels/step_reference.py defines their results.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "kernels/cpu_rounding.h"
@@ -28,8 +29,8 @@ struct AdamRow {
   void* weight;
   float* master;
   void *exp_avg, *exp_avg_sq;
-  // If given, the moments are bf16 and rounded with it. If not, they are fp32.
-  std::optional<Noise> noise;
+  // If given, the moments are bf16 and each is rounded with its own. If not, they are fp32.
+  std::optional<std::array<Noise, 2>> noise;
 };
 
 // Updates the row's elements [begin, end).

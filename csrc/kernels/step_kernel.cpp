@@ -74,13 +74,13 @@ void prefetch_rows_after(size_t row, c10::ArrayRef<Column> columns) {
   }
 }
 
-std::optional<Noise> noise_of(const std::optional<Rounding>& rounding, int64_t row) {
+std::optional<std::array<Noise, 2>> noise_of(const std::optional<Rounding>& rounding, int64_t row) {
   if (!rounding) {
     return std::nullopt;
   }
   const int64_t* const own = rounding->first.const_data_ptr<int64_t>() + 3 * row;
-  const float step = rounding->second.const_data_ptr<float>()[own[0]];
-  return Noise(static_cast<int64_t>(step), own[1], own[2]);
+  const auto step = static_cast<int64_t>(rounding->second.const_data_ptr<float>()[own[0]]);
+  return std::array{Noise(step, own[1], own[2], 0), Noise(step, own[1], own[2], 1)};
 }
 
 } // namespace

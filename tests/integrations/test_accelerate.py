@@ -185,7 +185,9 @@ def test_grad_norms_leave_a_grad_scalers_scale_out(rank, hf):
 
     def by_torch(run):
         run.accelerator.unscale_gradients()
-        return [torch.zeros(()) if p.grad is None else p.grad.norm() for p in run.model.parameters()]
+        return [
+            torch.zeros(()) if p.grad is None else p.grad.norm() for p in run.model.parameters()
+        ]
 
     expected = norms(hf.theirs, "stock", by_torch)
     for kind in ("whole", "sharded"):

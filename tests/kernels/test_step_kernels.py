@@ -43,7 +43,11 @@ def make_rows(rank, dtype, sizes, moments=torch.float32):
     # Each column in turn is the misaligned one, and then none is.
     for seed, (numel, odd) in enumerate(zip(sizes * 2, itertools.cycle([5, 0, 5, 1, 2, 3, 4]))):
         grad, master, average, square = rank.randn(4, numel, seed=seed)
-        weight = torch.where(rank.randn(numel, seed=99) > 1, grad, master).to(dtype)
+        # Some of the second half have been edited.
+        edited = (rank.randn(numel, seed=99) > 1) & (
+            torch.arange(numel, device=rank.device) >= numel // 2
+        )
+        weight = torch.where(edited, grad, master).to(dtype)
         columns = (grad, weight, master, average.to(moments), square.square().to(moments))
         row = AdamRow(*(framed(values, int(odd == i)) for i, values in enumerate(columns)))
         rows.append(row._replace(master=row.weight) if dtype == torch.float32 else row)
@@ -141,17 +145,48 @@ def test_roundings_are_unbiased_and_independent(rank):
     assert errors.abs().max() < 2**-7
     errors /= errors.std((1, 2), keepdim=True)
 
-    def assert_noise(products):
-        assert products.mean().abs() < 5 / products.numel() ** 0.5
+    def assert_noise(values):
+        # The steps are the independent samples. A step's elements are independent only in pairs.
+        by_step = values.mean(1)
+        assert by_step.mean().abs() < 5 * by_step.std() / len(by_step) ** 0.5
 
     assert_noise(errors[0] * errors[1])
-    for own, dim in itertools.product(errors, (0, 1)):
+    for own in errors:
         assert_noise(own)
-        # Neither a step's elements nor an element's steps may err together. The deviation of 1,024
-        # such sums is itself off by 2.2%.
-        assert own.sum(dim).std() == pytest.approx(32, rel=0.11)
-        for lag in (1, 2, 3, 8, 13, 256):
+        # An element's errors add up as a random walk. The deviation of 1,024 such sums is itself
+        # off by 2.2%.
+        assert own.sum(0).std() == pytest.approx(32, rel=0.11)
+        for lag, dim in itertools.product((1, 2, 3, 8, 256), (0, 1)):
             assert_noise(own * own.roll(lag, dim))
+
+
+@pytest.mark.cpu_only
+@on_ranks(1)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rare_values_among_ordinary_ones_with_bf16_moments(rank, dtype):
+    """The CPU's loop has a short cut for sixteen unedited, finite elements."""
+    bits = [0x3F808000, 0x3F818000, 0x3F807FFF, 0x7F7F0001, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF, 0]
+    rare = torch.tensor(bits, dtype=torch.int32).view(torch.float32)
+    rare = torch.cat([rare, -rare])
+    # Masters that are ties, and the weights on either side of them.
+    near = torch.tensor([1, 1 + 2**-7, 1 + 2**-6, 0, -0.0, torch.inf, torch.nan])
+    pairs = torch.cartesian_prod(rare, near)
+    results = []
+    for kernels in (step_kernels.cpu(), step_kernels.StepKernels()):
+        rows = []
+        for column in (0, 2, 3, 4):
+            grad, master, average, square = rank.randn(4, 37 * len(pairs))
+            row = [grad, master.to(dtype), master, average.bfloat16(), square.square().bfloat16()]
+            if column == 2:
+                row[1][::37] = pairs[:, 1]
+            row[column][::37] = pairs[:, 0]
+            rows.append(AdamRow(*row))
+        rows = [row._replace(master=row.weight) if dtype == torch.float32 else row for row in rows]
+        coefficients = torch.tensor(4 * [[1, 1, 1, 0.999, 0.5, 1e-3, 1, 1e-8]])
+        coefficients[1:, 2] = 0.1
+        kernels.adamw(columns_of(rows), coefficients, vector(rank, 1), rounding_for(rank, 4))
+        results.append(rows)
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 @on_ranks(1)

@@ -17,16 +17,17 @@ _FP32_ERROR = 2e-5
 
 def _scrambled(bits):
     bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
-    return (bits ^ (bits >> 15)) * np.uint32(0x7FEB352D)
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x7FEB352D)
+    return bits ^ (bits >> 16)
 
 
 def random_bits(name, step, like):
     """For each moment of a whole, row-major parameter."""
-    stride = np.uint32(0x61C88647)
-    seed = np.array([step], np.uint32) * stride + np.uint32(zlib.crc32(name.encode()))
-    bits = _scrambled(_scrambled(_scrambled(seed)) + np.arange(like.numel(), dtype="u4") * stride)
-    halves = {"exp_avg": bits & 0xFFFF, "exp_avg_sq": bits >> 16}
-    return {k: like.new_tensor(v.astype("f4")).int().view(like.shape) for k, v in halves.items()}
+    seed = _scrambled(_scrambled(np.array([step], "u4")) + np.uint32(zlib.crc32(name.encode())))
+    a, b, c, d = _scrambled(seed + np.arange(4, dtype="u4"))
+    indices = np.arange(like.numel(), dtype="u4")
+    bits = {"exp_avg": (a * indices + b) >> 16, "exp_avg_sq": (c * indices + d) >> 16}
+    return {k: like.new_tensor(v.astype("f4")).int().view(like.shape) for k, v in bits.items()}
 
 
 def _rounded(value, bits):
