@@ -111,6 +111,7 @@ def tensor_group(engine: Engine) -> dist.ProcessGroup | None:
     position = engine.settings.position
     if position.tensor[1] == 1:
         return None
+    # Of the pipeline's group and the tensor's, it lists those that have several ranks.
     assert position.other_parts
     return position.other_parts[-1]
 

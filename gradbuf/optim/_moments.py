@@ -25,7 +25,7 @@ def check_dtype(dtype: object) -> None:
 
 def cast(moment: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Rounds to nearest, except that a finite value stays finite."""
-    if dtype is torch.bfloat16 and moment.dtype is torch.float32:
+    if dtype is torch.bfloat16 and moment.dtype in (torch.float32, torch.float64):
         moment = torch.where(moment.isinf(), moment, moment.clamp(-LARGEST, LARGEST))
     return moment.to(dtype)
 

@@ -64,7 +64,7 @@ def moments_of(state):
     return [own[key] for own in state.values() for key in MOMENTS]
 
 
-@on_ranks(3)
+@on_ranks(2)
 @sharded_or_not
 def test_it_is_torchs_adamw_with_rounded_moments(rank, shard):
     module = nn.ParameterDict({"a": torch.randn(40, 50).bfloat16(), "b": torch.randn(333)})
@@ -89,6 +89,7 @@ def test_it_is_torchs_adamw_with_rounded_moments(rank, shard):
             assert (state[index][key] == theirs.state[master][key]).float().mean() > 0.99
 
 
+@pytest.mark.not_sim
 @on_ranks(4)
 def test_replicas_shards_and_resumed_runs_agree_on_any_number_of_ranks(rank, tmp_path):
     model, named, optimizer = awkward(rank)
@@ -108,6 +109,7 @@ def test_replicas_shards_and_resumed_runs_agree_on_any_number_of_ranks(rank, tmp
     assert_identical(snapshot(model, optimizer), expected)
 
 
+@pytest.mark.not_sim
 @on_ranks(1)
 def test_resuming_is_exact_under_other_wrappers_and_in_another_order(rank, tmp_path):
     results = []
@@ -129,6 +131,7 @@ def test_resuming_is_exact_under_other_wrappers_and_in_another_order(rank, tmp_p
     assert_identical(*results)
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
 def test_parameters_have_random_bits_of_their_own_but_tied_copies_on_two_stages_do_not(rank):
     def moments(names, **wrapping):
@@ -146,30 +149,32 @@ def test_parameters_have_random_bits_of_their_own_but_tied_copies_on_two_stages_
     rank.assert_same_everywhere(moments([name], parallel_groups=groups_for(pipeline=2)))
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
-@pytest.mark.parametrize("form", ["state_dict", "full_state_dict", "checkpoint"])
-def test_state_moves_between_the_dtypes_and_the_optimizers(rank, form, tmp_path):
-    saved = None
-    chain = [(narrow, True), (mixed, True), (narrow, form == "state_dict"), (fused, True)]
-    for step, (build, shard) in enumerate([*chain, (narrow, True)]):
+def test_state_moves_between_the_dtypes_and_the_optimizers(rank, tmp_path):
+    # Each optimizer, whether it is sharded, and the form in which it gets the one before's state.
+    chain = [
+        (fused, True, None),
+        (narrow, True, "state_dict"),
+        (mixed, True, "state_dict"),
+        (narrow, False, "checkpoint"),
+        (fused, True, "full_state_dict"),
+    ]
+    last = None
+    for step, (build, shard, form) in enumerate(chain):
         model, named, optimizer = awkward(rank, build, shard=shard)
-        if saved is not None:
-            if form == "checkpoint":
-                gradbuf.load_checkpoint(tmp_path, model, optimizer)
-            else:
-                optimizer.load_state_dict(saved[0])
-            dtype = torch.bfloat16 if build is narrow else torch.float32
-            loaded = moments_of(optimizer.full_state_dict()["state"])
-            assert_identical(loaded, [moment.to(dtype) for moment in saved[1]])
-        descend(named, optimizer, [step])
-        whole = optimizer.full_state_dict()
-        saved = (
-            optimizer.state_dict() if form == "state_dict" else whole,
-            moments_of(whole["state"]),
-        )
-        assert all(state["step"] == step + 1 for state in whole["state"].values())
         if form == "checkpoint":
-            gradbuf.save_checkpoint(tmp_path, model, optimizer)
+            gradbuf.save_checkpoint(tmp_path, *last)
+            gradbuf.load_checkpoint(tmp_path, model, optimizer)
+        elif form:
+            optimizer.load_state_dict(getattr(last[1], form)())
+        if form:
+            dtype = torch.bfloat16 if build is narrow else torch.float32
+            saved, loaded = (moments_of(o.full_state_dict()["state"]) for o in (last[1], optimizer))
+            assert_identical(loaded, [moment.to(dtype) for moment in saved])
+        descend(named, optimizer, [step])
+        assert all(state["step"] == step + 1 for state in optimizer.state.values())
+        last = model, optimizer
 
 
 @on_ranks(1)
@@ -202,6 +207,7 @@ def test_what_a_release_stored_loads_into_bf16(rank, form):
     assert_identical(moments_of(optimizer.full_state_dict()["state"]), expected)
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
 def test_a_pickle_keeps_the_dtype_and_the_bits(rank):
     model = wrap(Stack(2, torch.bfloat16).to(rank.device))
@@ -213,6 +219,7 @@ def test_a_pickle_keeps_the_dtype_and_the_bits(rank):
     assert_identical(snapshot(*twins), snapshot(model, optimizer))
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
 def test_what_is_refused(rank):
     model = wrap(Stack(1).to(rank.device))

@@ -70,6 +70,7 @@ def test_norms_are_reduced_unscaled_and_whole_and_leave_the_step_as_it_was(rank,
     pair.check()
 
 
+@pytest.mark.not_sim
 @on_ranks(4)
 @pytest.mark.parametrize(
     "sizes",
@@ -91,6 +92,7 @@ def test_a_split_model(rank, sizes):
         assert not optimizer.step_skipped
 
 
+@pytest.mark.not_sim
 @on_ranks(4)
 def test_ranks_with_other_numbers_of_experts_and_a_second_wrapper(rank):
     place = rank.index % 2
@@ -140,6 +142,7 @@ def test_an_overflow_shows_in_its_own_parameter_alone(rank):
     assert_norms(optimizer, dict(zip(module, slopes, strict=True)))
 
 
+@pytest.mark.not_sim
 @on_ranks(4)
 @pytest.mark.parametrize("sizes", [{"expert": 2}, {"tensor": 2}], ids=str)
 def test_an_aborted_step_has_zeros(rank, sizes):
@@ -155,6 +158,7 @@ def test_an_aborted_step_has_zeros(rank, sizes):
     assert optimizer.step_skipped
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
 def test_under_join(rank):
     model = wrap(nn.ParameterList([torch.zeros(4, device=rank.device)]))
@@ -167,6 +171,7 @@ def test_under_join(rank):
             optimizer.zero_grad()
 
 
+@pytest.mark.not_sim
 @on_ranks(2)
 @both_optimizers
 @sharded_or_not
