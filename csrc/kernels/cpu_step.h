@@ -1,7 +1,10 @@
 // The optimizer's kernels on raw memory. kernels/step_reference.py defines their results.
 #pragma once
 
-#include "kernels/cpu_kernel.h"
+#include <array>
+#include <optional>
+
+#include "kernels/cpu_rounding.h"
 
 namespace gradbuf {
 
@@ -24,7 +27,10 @@ struct AdamCoefficients {
 struct AdamRow {
   const float* grad;
   void* weight;
-  float *master, *exp_avg, *exp_avg_sq;
+  float* master;
+  void *exp_avg, *exp_avg_sq;
+  // If given, the moments are bf16 and each is rounded with its own. If not, they are fp32.
+  std::optional<std::array<Noise, 2>> noise;
 };
 
 // Updates the row's elements [begin, end).

@@ -31,7 +31,9 @@ class Options:
     unused_as_zero: bool
     shard: bool
     overlap_gather: bool
+    # Each is one optimizer's alone. Older pickles lack them, and find these defaults.
     elementwise: bool = True
+    moments_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
         for name in ("unused_as_zero", "shard", "overlap_gather", "elementwise"):
@@ -40,9 +42,14 @@ class Options:
 
 def _norm_weight(engine: Engine, param: torch.Tensor) -> float:
     # The attributes are Megatron's.
-    position = engine.settings.position
-    if position.pipeline[1] > 1 and getattr(param, "shared", False):
+    if engine.settings.position.pipeline[1] > 1 and getattr(param, "shared", False):
         return 0.0
+    return own_norm_weight(engine, param)
+
+
+def own_norm_weight(engine: Engine, param: torch.Tensor) -> float:
+    """With it, the ranks of a pipeline stage count each of the parameter's elements once."""
+    position = engine.settings.position
     copies = 1 if engine.reducer.sharded else engine.comm.world
     split = getattr(param, "tensor_model_parallel", False)
     return 1 / copies / (1 if split else position.tensor[1])
