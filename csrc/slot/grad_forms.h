@@ -59,7 +59,9 @@ struct CastForm : GradForm {
         grad.scalar_type() == dtype && grad.device() == sum.values().device() &&
         !grad.requires_grad() && grad.has_storage() && grad.storage().use_count() == 1 &&
         same_layout(grad, sum.values());
-    if (!reusable) {
+    if (reusable) {
+      queue.retain_for_current_stream(grad);
+    } else {
       grad = at::empty_like(sum.values(), dtype);
     }
     if (dtype == at::kHalf || dtype == at::kBFloat16) {

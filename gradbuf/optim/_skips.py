@@ -26,7 +26,8 @@ class Skips:
 
     @property
     def total(self) -> int:
-        return int(self._counts[0])
+        # It may be asked for on another stream than the step's.
+        return int(self._unread[-1].read(Outcome.SKIPS) if self._unread else self._counts[0])
 
     def counts_on(self, device: torch.device) -> torch.Tensor:
         if self._counts.device != device:

@@ -507,3 +507,30 @@ def test_the_guards_end_once_the_host_has_seen_the_gather_finish(rank):
     model(x).sum().item()
     model(x)
     assert all(type(param) is nn.Parameter for param in model.parameters())
+
+
+@on_ranks(1)
+def test_skipped_steps_are_read_on_another_stream_than_the_steps(rank):
+    model = wrap(Stack(1).to(rank.device))
+    optimizer, (side,) = fused(model.parameters()), new_streams(rank, 1)
+    loss_of(model(batch(rank))).backward()
+    optimizer.step()
+    with side:
+        assert optimizer.skipped_steps == 0
+
+
+@on_ranks(2)
+def test_a_16_bit_grad_outlives_the_cast_that_another_stream_writes_into_it(rank):
+    params = nn.ParameterList(torch.zeros(4, dtype=BF16, device=rank.device) for _ in range(2))
+    model, ours, theirs = wrap(params), params[rank.index], params[1 - rank.index]
+    (side,) = new_streams(rank, 1)
+    with side:
+        ours.sum().backward()
+    torch.accelerator.current_stream().wait_stream(side)
+    # The next pass then has no need to read `.grad`.
+    theirs.main_grad.mul_(2)
+    theirs.sum().backward()
+    model.zero_grad()
+    allocate_on_every_stream(rank)
+    torch.accelerator.synchronize()
+    assert (theirs.main_grad == 1.25).all()
