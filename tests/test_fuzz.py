@@ -44,7 +44,11 @@ def test_random_histories(pools, request, tmp_path):
         tally.update(["histories", *(type(event).__name__ for event in history.events)])
         for event in history.events:
             tally["bf16 moments"] += getattr(event, "moments", None) == torch.bfloat16
+            for mode in ("shard_grads", "whole_tensors"):
+                tally[mode] += getattr(event, mode, False)
             tally["grad_norms"] += getattr(event, "asks_norms", False)
     print(dict(sorted(tally.items())))
     assert tally["Step"] >= len(seeds) and tally["Join"] and tally["WrapAgain"]
-    assert tally["bf16 moments"] and tally["grad_norms"]
+    assert all(
+        tally[mode] for mode in ("bf16 moments", "grad_norms", "shard_grads", "whole_tensors")
+    )

@@ -30,6 +30,8 @@ class Start:
     overlap: bool
     order: tuple  # of "wrap", "build" and "load"
     moments: torch.dtype = torch.float32
+    shard_grads: bool = False  # for its later wrappings too, which then have no comm hook
+    whole_tensors: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,12 @@ class _Draw(random.Random):
         overlap = shard and self.chance(0.4)
         narrow = optimizer == "adamw" and self.chance(0.6)
         moments = torch.bfloat16 if narrow else torch.float32
-        return Start(
-            ranks, self.wrapping(), optimizer, shard, overlap, self.choice(orders), moments
-        )
+        modes = {
+            "shard_grads": shard and not history.direct and self.chance(0.5),
+            "whole_tensors": shard and optimizer != "adamw" and self.chance(0.5),
+        }
+        wrapping, order = self.wrapping(), self.choice(orders)
+        return Start(ranks, wrapping, optimizer, shard, overlap, order, moments, **modes)
 
     def microbatch(self, history, **fields):
         # "a" never freezes, so that the wrapper always has something to sync.
@@ -154,7 +159,8 @@ class _Draw(random.Random):
         if shape == "abort":
             return Step(tuple(map(tuple, own)), aborted_by=self.choice(ranks), zeroing=zeroing)
         lucky = self.choice(own)
-        if shape == "even" and not lucky[0].sync and self.chance(0.3):
+        may_drop = shape == "even" and not (start.shard_grads and start.ranks > 1)
+        if may_drop and not lucky[0].sync and self.chance(0.3):
             lucky[0] = dataclasses.replace(lucky[0], dropped=True)
         if ours and lucky and self.chance(0.2):
             lucky[-1] = dataclasses.replace(lucky[-1], overflows=True)

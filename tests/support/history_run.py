@@ -57,6 +57,12 @@ class _Linear(nn.ParameterDict):
         return sum(terms, start * 1)
 
 
+@functools.cache
+def _unknown(kind):
+    """A subclass may need whole tensors, for all that gradbuf knows."""
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__})
+
+
 def _fail():
     raise MemoryError
 
@@ -136,8 +142,9 @@ class _Run:
             parallel_groups=self.groups,
             direct_grad_params=self._history.direct,
             expert_params=["expert"] if self._history.has_experts else [],
+            shard_grads=self.start.shard_grads and not blocks,
         )
-        if wrapping.comm_hook:
+        if wrapping.comm_hook and not self.start.shard_grads:
             self.model.register_comm_hook(self.groups.data, default_hooks.allreduce_hook)
 
     def _build(self, start):
@@ -157,6 +164,8 @@ class _Run:
             self.optimizer = gradbuf.optim.AdamW(groups, **oracle.ADAMW, **options)
             return
         self.optimizer = oracle.torch_optimizer(start.optimizer)(groups)
+        if start.whole_tensors:
+            self.optimizer.__class__ = _unknown(type(self.optimizer))
         if self.ours:
             self.optimizer = gradbuf.optim.MixedPrecisionOptimizer(self.optimizer, **options)
 
