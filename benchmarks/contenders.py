@@ -146,11 +146,21 @@ class Gradbuf(Contender):
 
 class GradbufAdamW(Gradbuf):
     def __init__(
-        self, task: Task, shard: bool = False, overlap_gather: bool = False, **options: Any
+        self,
+        task: Task,
+        shard: bool = False,
+        overlap_gather: bool = False,
+        moments_dtype: torch.dtype = torch.float32,
+        **options: Any,
     ) -> None:
         super().__init__(task, **options)
         self.optimizer = gradbuf.optim.AdamW(
-            self.params, max_grad_norm=MAX_NORM, shard=shard, overlap_gather=overlap_gather, **ADAMW
+            self.params,
+            max_grad_norm=MAX_NORM,
+            shard=shard,
+            overlap_gather=overlap_gather,
+            moments_dtype=moments_dtype,
+            **ADAMW,
         )
 
     def update(self) -> None:

@@ -57,29 +57,44 @@ class ZeroRedundancy(TorchDDP):
 
 
 class FSDP2(Contender):
-    """Keeps whole weights from the first forward to the last backward, as ZeRO 2 does."""
+    """By default it keeps whole weights and gradients from the first forward to the last backward.
 
-    def __init__(self, task: Task) -> None:
-        from torch.distributed.fsdp import fully_shard
+    FSDP2's own default is to keep neither. In a step with an optimizer, 16-bit weights get fp32
+    masters.
+    """
+
+    def __init__(
+        self, task: Task, keeps_weights: bool = True, keeps_gradients: bool = True
+    ) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         super().__init__(task, task.build_using_all())
+        self._keeps_weights, self._keeps_gradients = keeps_weights, keeps_gradients
+        options: dict[str, Any] = {"reshard_after_forward": False} if keeps_weights else {}
+        self._dtypes = [param.dtype for param in self.params]
+        if task.updates and self._dtypes[0] != torch.float32:
+            self.wire_dtype = self._dtypes[0]
+            self.module.float()
+            options["mp_policy"] = MixedPrecisionPolicy(param_dtype=self.wire_dtype)
         mesh = init_device_mesh(task.device.type, (dist.get_world_size(),))
-        lists = [child for child in self.module.children() if isinstance(child, nn.ModuleList)]
+        kinds = (nn.ModuleList, nn.Sequential)
+        lists = [child for child in self.module.children() if isinstance(child, kinds)]
         for unit in (*(block for blocks in lists for block in blocks), self.module):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+            fully_shard(unit, mesh=mesh, **options)
         self.params = [param for param in self.module.parameters() if param.requires_grad]
 
     @contextlib.contextmanager
     def microbatch(self, last: bool) -> Iterator[None]:
-        self.module.set_requires_gradient_sync(last)
-        self.module.set_reshard_after_backward(last)
+        self.module.set_requires_gradient_sync(last or not self._keeps_gradients)
+        self.module.set_reshard_after_backward(last or not self._keeps_weights)
         yield
 
     def gradients(self) -> list[torch.Tensor | None]:
         return [param.grad.full_tensor() for param in self.params]
 
     def weights(self) -> list[torch.Tensor]:
-        return [param.detach().full_tensor().clone() for param in self.params]
+        pairs = zip(self.params, self._dtypes, strict=True)
+        return [param.detach().full_tensor().to(dtype, copy=True) for param, dtype in pairs]
 
 
 class Fairscale(Contender):
@@ -105,14 +120,14 @@ class Fairscale(Contender):
 
 
 class DeepSpeed(Contender):
-    def __init__(self, task: Task, bucket_mb: int | None, stage: int) -> None:
+    def __init__(self, task: Task, bucket_mb: int | None, stage: int, **options: Any) -> None:
         os.environ["DS_ACCELERATOR"] = task.device.type
         import deepspeed
 
         # Its CPU back end would compile shared-memory collectives, which no link can slow down.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         super().__init__(task, task.build_using_all())
-        zero = {"stage": stage, "overlap_comm": task.device.type == "cuda"}
+        zero = {"stage": stage, "overlap_comm": task.device.type == "cuda"} | options
         if bucket_mb:
             zero["reduce_bucket_size"] = bucket_mb * 2**18
         config = {
@@ -120,6 +135,7 @@ class DeepSpeed(Contender):
             "gradient_accumulation_steps": task.microbatches,
             "gradient_clipping": MAX_NORM,
             "zero_optimization": zero,
+            "bf16": {"enabled": self.params[0].dtype == torch.bfloat16},
             "zero_allow_untested_optimizer": True,
         }
         self.model, *_ = deepspeed.initialize(

@@ -91,8 +91,8 @@ def as_a_rank(arguments: argparse.Namespace, folder: str | None) -> Iterator[Tab
         timeout=timedelta(minutes=10),
     )
     setting = Setting(device, arguments.repeats, arguments.small, arguments.model)
-    # The memory case changes how this process allocates.
-    for case in sorted(arguments.cases, key=lambda case: case == "memory"):
+    # The memory cases change how this process allocates.
+    for case in sorted(arguments.cases, key=lambda case: case.endswith("memory")):
         if CASES[case].slow_link and not folder:
             yield skipped(case, "under torchrun the link is your own")
             continue

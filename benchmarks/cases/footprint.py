@@ -36,14 +36,14 @@ def _status_mib(key: str) -> float:
     return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def _held_mib(device: torch.device) -> float:
+def held_mib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.memory_allocated() / _MIB
     ctypes.CDLL(None).malloc_trim(0)
     return _status_mib("VmRSS")
 
 
-def _peak_mib(device: torch.device, work: Callable[[], object]) -> float:
+def peak_mib(device: torch.device, work: Callable[[], object]) -> float:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         work()
@@ -65,12 +65,12 @@ def _memory_table(
         admitted = list(field.admitted)
     rows = []
     for name in admitted:
-        before = _held_mib(device) + numel * dtype.itemsize / _MIB
+        before = held_mib(device) + numel * dtype.itemsize / _MIB
         contender = entrants[name](task)
         for number in range(3):
             contender.step(task.batches(number))
-        held = _held_mib(device)
-        peak = _peak_mib(device, functools.partial(contender.step, task.batches(3)))
+        held = held_mib(device)
+        peak = peak_mib(device, functools.partial(contender.step, task.batches(3)))
         figures = {"between steps, MiB": round(held - before), "peak, MiB": round(peak - before)}
         if is_ours(name) and not updates:
             report = contender.model.report()
@@ -83,9 +83,13 @@ def _memory_table(
     return Table("memory", title, rows)
 
 
-def peak_memory(setting: Setting) -> Iterator[Table]:
-    # Freed tensors then go back to the system, and the resident size is what is in use.
+def return_freed_memory() -> None:
+    """From now on freed tensors go back to the system, and the resident size is what is in use."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)
+
+
+def peak_memory(setting: Setting) -> Iterator[Table]:
+    return_freed_memory()
     yield _memory_table(setting, torch.float32, {"gradbuf": Gradbuf})
     ours = {
         "gradbuf, fp32_grads=True": functools.partial(Gradbuf, fp32_grads=True),

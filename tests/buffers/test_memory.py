@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support.oracle import Stack, batch, loss_of, wrap
+from support.oracle import Stack, batch, in_backward, loss_of, wrap
 from support.ranks import on_ranks
 from support.stepping import BUILDERS, both_optimizers, fused, sharded_or_not
 from torch import nn
@@ -19,12 +19,16 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
 
 
-def bytes_and_objects_in_use():
-    gc.collect()
+def heap_bytes():
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = _MallocInfo
     info = mallinfo()
-    return info.uordblks + info.hblkhd, sys.getallocatedblocks()
+    return info.uordblks + info.hblkhd
+
+
+def bytes_and_objects_in_use():
+    gc.collect()
+    return heap_bytes(), sys.getallocatedblocks()
 
 
 @pytest.mark.cpu_only
@@ -88,6 +92,36 @@ def test_bytes_per_parameter(rank, kind, shard):
 def test_bytes_per_parameter_with_bf16_moments(rank):
     build = functools.partial(fused, moments_dtype=torch.bfloat16)
     assert_bytes_per_parameter(rank, build, shard=True, of_state=8)
+
+
+@pytest.mark.heavy
+@pytest.mark.cpu_only
+@on_ranks(4)
+@pytest.mark.parametrize(("moments", "of_shard"), [(torch.float32, 16), (torch.bfloat16, 12)])
+def test_bytes_per_parameter_with_sharded_gradients(rank, moments, of_shard):
+    """Sampled whenever backward has passed a layer, which is when it holds most."""
+
+    def trained(width):
+        layers = (nn.Linear(width, width, bias=False, dtype=torch.bfloat16) for _ in range(48))
+        model = wrap(nn.Sequential(*layers), bucket_cap_mb=1, shard_grads=True)
+        optimizer = fused(model.parameters(), shard=True, moments_dtype=moments)
+        for _ in range(2):
+            optimizer.zero_grad()
+            x = torch.ones(1, width, dtype=torch.bfloat16, requires_grad=True)
+            for layer in model.module:
+                x = layer(in_backward(x, lambda: samples.append(heap_bytes())))
+            x.sum().backward()
+            optimizer.step()
+        return model, optimizer
+
+    samples, numel = [], 48 * 512**2
+    trained(8)
+    before, samples = settled_bytes(rank), []
+    _kept = trained(512)
+    between, peak = ((held - before) / numel for held in (settled_bytes(rank), max(samples)))
+    print(f"rank {rank.index}: {between:.3f} bytes between steps, {peak:.3f} in backward")
+    assert between == pytest.approx(2 + of_shard / 4, rel=0.05)
+    assert peak <= 1.05 * (2 + of_shard / 4) + 4 * 2**20 / numel
 
 
 def assert_bytes_per_parameter(rank, build, shard, of_state):

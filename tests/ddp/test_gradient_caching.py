@@ -171,7 +171,7 @@ def replay_in_hook(replay):
     loss.backward()
 
 
-@pytest.mark.parametrize("setup", ["plain", "late", "sharded"])
+@pytest.mark.parametrize("setup", ["plain", "late", "sharded", "staged"])
 @pytest.mark.parametrize("path", ["wrapper", "module", "checkpointed"])
 @on_ranks(2)
 def test_the_last_of_several_backwards_in_one_hook_syncs(rank, setup, path):
@@ -190,7 +190,8 @@ def test_the_last_of_several_backwards_in_one_hook_syncs(rank, setup, path):
 
     reports = twins.train(lambda model, step: replay_in_hook(lambda: replay(model, step)))
     assert [report.syncs for report in reports] == [1, 2, 3, 4]
-    if path == "wrapper":
+    # Under shard_grads the first chunk has launched the buckets.
+    if path == "wrapper" and setup != "staged":
         assert not any(report.late for report in reports)
         assert all(bucket.left_early for report in reports for bucket in report.buckets)
 

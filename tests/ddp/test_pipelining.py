@@ -37,7 +37,7 @@ OPTIMIZERS = {
 
 
 class Pipeline:
-    def __init__(self, rank, name, loss_fn=nn.functional.mse_loss):
+    def __init__(self, rank, name, loss_fn=nn.functional.mse_loss, **wrapping):
         from torch.distributed import pipelining
 
         self.groups = groups = groups_for(pipeline=2)
@@ -46,7 +46,8 @@ class Pipeline:
         second = [index for index in range(len(self.whole)) if index not in first]
         self.indices = second if groups.pipeline.rank() else first
         self.models = [
-            wrap(copy.deepcopy(self.whole[i]), parallel_groups=groups) for i in self.indices
+            wrap(copy.deepcopy(self.whole[i]), parallel_groups=groups, **wrapping)
+            for i in self.indices
         ]
         self.params = [param for model in self.models for param in model.parameters()]
         self.twins = [param for i in self.indices for param in self.whole[i].parameters()]
@@ -68,17 +69,21 @@ class Pipeline:
 
 @on_ranks(4)
 @pytest.mark.parametrize("name", FIRST_RANKS_STAGES)
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", [*OPTIMIZERS, "shard_grads"])
 def test_a_schedule_trains_as_the_whole_model_does(rank, name, kind):
-    pipeline = Pipeline(rank, name)
-    optimizers = OPTIMIZERS[kind](pipeline.params), OPTIMIZERS["stock"](pipeline.whole.parameters())
+    pipeline = Pipeline(rank, name, shard_grads=kind == "shard_grads")
+    optimizers = (
+        OPTIMIZERS.get(kind, OPTIMIZERS["sharded"])(pipeline.params),
+        OPTIMIZERS["stock"](pipeline.whole.parameters()),
+    )
     for set_to_none in (True, False, False, True):
         pipeline.run_batch()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad(set_to_none)
         torch.testing.assert_close(pipeline.params, pipeline.twins)
-    assert [model.report().syncs for model in pipeline.models] == [4] * len(pipeline.models)
+    syncs = [model.report().syncs for model in pipeline.models]
+    assert min(syncs) >= 4 if kind == "shard_grads" else set(syncs) == {4}
 
 
 @on_ranks(4)

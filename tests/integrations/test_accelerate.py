@@ -409,3 +409,13 @@ def test_the_example_runs_as_one_process_without_a_group(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "optimizer.bin").exists()
+
+
+@hosted
+def test_sharded_gradients_match_torch_ddp(rank, hf):
+    theirs = Run(rank, hf, hf.theirs)
+    expected = theirs.train()
+    ours = Run(rank, hf, hf.ours, "overlapped", gradbuf_kwargs={"shard_grads": True})
+    hf.assert_agree(rank, ours.train(), expected, False)
+    assert ours.model.report().syncs == 40
+    torch.testing.assert_close(ours.norms, theirs.norms)

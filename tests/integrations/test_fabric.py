@@ -173,3 +173,14 @@ def test_a_group_is_added_and_loaded_through_lightnings_wrapper(rank):
     model(rank.randn(4)).sum().backward()
     optimizer.optimizer.step()
     torch.testing.assert_close(model.module.bias, expected)
+
+
+@on_ranks(2)
+def test_sharded_gradients_with_accumulation_and_clipping(rank):
+    m, f = support()
+    ours = f.Run(m.optimizer_named("sharded"), f.GradbufFabricStrategy(shard_grads=True))
+    theirs = f.Run(m.counterpart("sharded"), f.torch_ddp())
+    for run in (ours, theirs):
+        run.train(accumulate=True, **BY_LARGEST)
+    m.assert_agree(rank, ours.model, theirs.model, m.ROUNDING)
+    assert ours.model._forward_module.report().syncs == 2 * m.STEPS

@@ -379,3 +379,17 @@ def test_the_example_learns_on_ranks_that_lightning_starts(tmp_path):
     assert done.returncode == 0, done.stderr
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
     assert last < first / 4 and "identical weights" in done.stdout
+
+
+@on_ranks(2)
+def test_sharded_gradients_with_accumulation_and_clipping(rank):
+    m, t = support()
+    options = {
+        "gradient_clip_val": 0.1,
+        "accumulate_grad_batches": 2,
+        "batches": range(2 * m.STEPS),
+    }
+    strategy = t.GradbufStrategy(shard_grads=True)
+    ours = t.fit(t.Automatic(m.optimizer_named("sharded_adamw")), strategy, **options)
+    theirs = t.fit(t.Automatic(m.counterpart("sharded_adamw")), t.torch_ddp(), **options)
+    m.assert_agree(rank, ours.lightning_module, theirs.lightning_module, m.ROUNDING)

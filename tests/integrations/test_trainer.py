@@ -57,6 +57,12 @@ def test_training_with_an_unused_head_matches_torch_ddp(rank, hf, settings, kind
         # The hosts meet at the end of backward, and once more for gradbuf's optimizer.
         barriers = ours.model_wrapped._engine_group.dense.reducer.barriers
         assert barriers == (20 if kind == "stock" else 40)
+    if "overlapped" in kinds:
+        extra = {"gradbuf_kwargs": {"shard_grads": True}}
+        ours = t.build(t.ours, tmp_path, "sharded", extra=extra, **settings)
+        hf.assert_agree(rank, t.train(ours), expected, False)
+        assert_same_logs(ours, theirs)
+        assert ours.model_wrapped.report().syncs > 20
 
 
 @hosted
