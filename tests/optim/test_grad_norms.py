@@ -23,6 +23,7 @@ from support.stepping import (
 from torch import nn
 
 from gradbuf.integrations import _routing
+from gradbuf.kernels import step_kernels
 
 
 def assert_norms(optimizer, expected):
@@ -216,6 +217,9 @@ def test_it_takes_one_collective_and_the_host_reads_nothing(rank, sizes):
         backends = (comm._get_backend(rank.device) for comm in set(comms))
         return sum(backend._get_sequence_number_for_group() for backend in backends)
 
+    # Once in a process, the host waits for the kernels' check and for a communicator to connect.
+    step_kernels.select(rank.device)
+    dist.all_reduce(torch.zeros(1, device=rank.device))
     for step in range(2):
         optimizer.scale_loss(model(groups.data.rank(), step)).backward()
         before = collectives()
