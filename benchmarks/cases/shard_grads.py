@@ -16,6 +16,7 @@ from admission import assemble
 from contenders import Contender, GradbufAdamW, Task
 from results import Row, Table, compare, is_ours
 from timing import Setting
+from torch import nn
 
 from cases import footprint
 
@@ -47,10 +48,25 @@ def _bytes_on_loopback() -> int:
     return next(int(line.split()[1]) for line in lines if line.strip().startswith("lo:"))
 
 
+class _WideLinear(nn.Linear):
+    """Most CPUs have no bf16 product, and emulating it would take longer than all communication."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(x.float(), self.weight.float(), bias).to(x.dtype)
+
+
+def _in_bf16(module: nn.Module) -> nn.Module:
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = _WideLinear
+    return module.bfloat16()
+
+
 def on_a_slow_link(setting: Setting) -> Iterator[Table]:
-    width, length = (16, 4) if setting.small else (256, 16)
+    width, length = (16, 4) if setting.small else (256, 64)
     gpt = models.transformer(setting.device, "GPT", width, length)
-    workload = dataclasses.replace(gpt, build=lambda: gpt.build().bfloat16())
+    workload = dataclasses.replace(gpt, build=lambda: _in_bf16(gpt.build()))
     task = Task(workload, setting.device, MICROBATCHES, updates=True)
     numel = sum(param.numel() for param in workload.build().parameters())
     sent: dict[str, int] = {}

@@ -81,7 +81,7 @@ class ShardedGrad(torch.Tensor):
             f"gradbuf: the gradient of '{self._parameter}' is sharded, so this rank has only part "
             f"of it. Its .grad can only be zeroed, scaled or added to, in place ({event}). To "
             "clip, give the optimizer max_grad_norm; to scale the loss, give it loss_scale; the "
-            "norm is its grad_norm."
+            "norm is its grad_norm, and each parameter's is in its grad_norms()."
         )
 
     @classmethod
