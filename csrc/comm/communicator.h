@@ -164,6 +164,12 @@ class Communicator {
   // Never blocks. False also where only waiting could tell.
   bool done(const Handle& handle) const;
   bool succeeded(const Handle& handle) const;
+  // For a wait of the caller's own. Throws on Ctrl-C, and when the group's time is up.
+  void still_waiting(double seconds) const {
+    if (stall_.still_waiting) {
+      stall_.still_waiting(sync_, seconds);
+    }
+  }
   // On a GPU, makes the current stream wait and not the host. Returns the reduced tensor.
   at::Tensor wait(const Handle& handle, const Meanwhile& meanwhile = nullptr);
 

@@ -50,6 +50,15 @@ bool Reducer::has_unsynced_gradients() const {
   return any_of(buffer.params, [this](const Param& p) { return p.slot->needs_sync(last_pass_); });
 }
 
+bool Reducer::edited_since_early_sync() const {
+  const auto edited = [](const Param& param) {
+    const GradStatus status = param.slot->grad_status(/*differentiated=*/false);
+    return status.published && (status.changed || !param.slot->has_grad());
+  };
+  return early_sync_ == EarlySync::kEditedSince ||
+      (early_sync_ == EarlySync::kMade && !pass && any_of(buffer.params, edited));
+}
+
 Reducer::Grads Reducer::grads(const std::vector<size_t>& slots) const {
   Grads grads{last_pass_ == LastPass::kLocal};
   for (const size_t i : slots) {
@@ -95,9 +104,18 @@ void Reducer::zero() {
   if (std::exchange(last_pass_, LastPass::kNone) != LastPass::kNone && !publishes_grad_) {
     clock.count_zeroing();
   }
+  if (early_sync_ == EarlySync::kMade) {
+    early_sync_ = EarlySync::kEditedSince;
+  }
   allocate_unfrozen_writers();
   carried_.clear();
   buffer.zero();
+}
+
+void Reducer::drop_step() {
+  zero();
+  clock.restart();
+  early_sync_ = EarlySync::kNone;
 }
 
 void Reducer::catch_up_with_grad() {
@@ -134,6 +152,9 @@ void Reducer::open(Pass::Kind kind, bool before_any_layer) {
   buffer.require_memory();
   launches_at_open_ = queue.launches();
   hook_parameters();
+  if (edited_since_early_sync()) {
+    early_sync_ = EarlySync::kEditedSince;
+  }
   // Should a slot raise below, local sums must still count as unsynced.
   const bool was_local = last_pass_ == LastPass::kLocal;
   last_pass_ = was_local ? LastPass::kLocal : LastPass::kNone;
@@ -289,7 +310,7 @@ void Reducer::close_locally() {
   publish(nullptr);
 }
 
-void Reducer::close_synced(const Use* uses, int joined, bool last) {
+void Reducer::close_synced(const Use* uses, int joined, bool complete) {
   if (!live()) {
     return abandon_pass();
   }
@@ -309,8 +330,12 @@ void Reducer::close_synced(const Use* uses, int joined, bool last) {
     }
   }
   publish(uses);
-  if (staging && !last) {
+  if (complete) {
+    early_sync_ = EarlySync::kNone;
+  } else if (staging) {
     last_pass_ = LastPass::kLocal;
+  } else {
+    early_sync_ = std::max(early_sync_, EarlySync::kMade);
   }
 }
 

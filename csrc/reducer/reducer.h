@@ -62,6 +62,8 @@ class Reducer {
   void refuse_capture() const;
   bool trainable() const;
   bool has_unsynced_gradients() const;
+  // See Note [Early syncs].
+  bool edited_since_early_sync() const;
   Grads grads(const std::vector<size_t>& slots) const;
   void prepare_forward();
   void mark_output(const at::Tensor& output) {
@@ -99,13 +101,21 @@ class Reducer {
   // Reduces zeros once for each bucket size, so that NCCL connects outside backward. Collective.
   void rehearse(Communicator& comm);
 
-  // Closing a pass. `joined`: the number of ranks that have no data left. `last`: no rank is still
-  // accumulating.
+  // Closing a pass. `joined`: the number of ranks that have no data left.
   void close_locally();
-  void close_synced(const Use* uses, int joined, bool last);
+  // `complete`: no rank is still accumulating.
+  void close_synced(const Use* uses, int joined, bool complete);
+  // When all ranks drop their gradients at once.
+  void drop_step();
   void abandon_pass();
 
  private:
+  // Note [Early syncs]
+  // Beside a wrapper with shard_grads, a rank that is through with its microbatches has this one
+  // synced while others are still accumulating. Their `.grad` then holds more than their own sum,
+  // so until the last sync an edit of it is a fault, as in Note [Lineage].
+  enum class EarlySync { kNone, kMade, kEditedSince };
+
   void open(Pass::Kind kind, bool before_any_layer);
   void expect_gradients(bool has_forward);
   void allocate_unfrozen_writers();
@@ -117,6 +127,7 @@ class Reducer {
   SyncPolicy policy_;
   std::weak_ptr<GradListener> listener_;
   LastPass last_pass_ = LastPass::kNone;
+  EarlySync early_sync_ = EarlySync::kNone;
   CarriedMean carried_;
   // Whether the forecasts have seen a backward.
   bool has_history_ = false;

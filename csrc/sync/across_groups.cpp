@@ -298,7 +298,10 @@ bool Sequencer::finish(const std::vector<Enrolled>& members, bool trusts_seal, b
       // Whoever was accumulating may have dropped its gradients since, and then wants no last sync.
       for (const auto& member : outcome.took_part) {
         const auto sequencer = member->sequencer.lock();
-        if (!outcome.last && member->staging && !member->experts && contains(dense, sequencer)) {
+        const bool incomplete = !outcome.last ||
+            (member->staging && member->live() && member->has_unsynced_gradients());
+        if (incomplete && outcome.peers_in_backward && !member->experts &&
+            contains(dense, sequencer)) {
           wanted_again.emplace_back(sequencer, member);
         }
       }

@@ -5,7 +5,7 @@
 namespace gradbuf {
 namespace {
 
-constexpr size_t kReasons = 6, kFlags = 3, kExtremes = 8;
+constexpr size_t kReasons = 6, kFlags = 4, kExtremes = 8;
 
 } // namespace
 
@@ -44,7 +44,7 @@ Section Agreement::section(size_t wrapper) const {
   int32_t* const flags = data() + offsets_[wrapper];
   int32_t* const filled = flags + kFlags + kExtremes;
   Use* const use = reinterpret_cast<Use*>(filled + wrappers_[wrapper].buckets);
-  return {flags[0], flags[1], flags[2], flags + kFlags, filled, use};
+  return {flags[0], flags[1], flags[2], flags[3], flags + kFlags, filled, use};
 }
 
 bool Agreement::needs_roll_call() const {

@@ -30,6 +30,7 @@ struct Section {
   int32_t& wanted;   // a rank wants its buckets reduced
   int32_t& life;     // a Reducer::Life
   int32_t& left_out; // a joined rank has not listed it in its Join
+  int32_t& unasked;  // a rank's backward is under its no_sync(); see Note [Microbatches]
   int32_t* extremes; // its Standing, and then the negative of that, whose maximum shows the least
   int32_t* filled;   // by bucket: when its last gradient came, in gradients; 0 if none did
   Use* use;          // by slot

@@ -37,13 +37,17 @@ Standing Member::describe(const Section& section, SyncReason reason) const {
     return {};
   }
   section.left_out = reason == SyncReason::kJoined && options.joining == Joining::kNo;
+  const bool in_backward = reason == SyncReason::kBackward || reason == SyncReason::kAccumulating;
+  section.unasked = staging && in_backward && pass && !pass->asked;
   // Experts may get no gradient in a step. Their dense reducer compares the ranks' steps.
   Standing standing = experts ? Standing() : Standing{clock.steps, clock.zeroings};
   size_t checksum = options.has_buffers ? buffer.engine.buffer_checksum() : 0;
-  size_t lineage = 0;
+  size_t lineage = edited_since_early_sync();
   for (size_t i = 0; i < buffer.params.size(); ++i) {
     section.use[i] = buffer.slot(i).use();
-    lineage = staging ? c10::hash_combine(lineage, buffer.slot(i).lineage()) : 0;
+    if (staging) {
+      lineage = c10::hash_combine(lineage, buffer.slot(i).lineage());
+    }
     if (const at::Tensor& param = buffer.slot(i).param(); !param.is_contiguous()) {
       checksum = c10::hash_combine(checksum, c10::get_hash(i, param.strides()));
     }
@@ -92,7 +96,8 @@ std::string Member::disagreement(
   }
   if (!spread(by_rank, &Standing::lineage).empty()) {
     return "gradbuf: the ranks have not zeroed or scaled their gradients alike. With "
-           "shard_grads=True each rank holds a part of every rank's microbatches, so all must do "
+           "shard_grads=True on any wrapper of the group, each rank holds a part of every "
+           "rank's microbatches, so all must do "
            "the same to .grad, after the same microbatch. To drop a bad microbatch, call "
            "abort_step(), and to weight one, scale its loss." +
         dropped;

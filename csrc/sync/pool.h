@@ -15,65 +15,90 @@
 
 namespace gradbuf {
 
-// Beside its largest bucket, which may be a single parameter, the pool holds two full ones.
-inline bool pool_is_full(const Roster& roster) {
-  int64_t total = 0, largest = 0, cap = 0;
+// In elements.
+struct PoolLoad {
+  int64_t total = 0, largest_bucket = 0, bucket_cap = 0;
+};
+
+inline PoolLoad pool_load(const Roster& roster) {
+  PoolLoad load;
   for (const auto& member : roster.members) {
     if (member->staging && member->pass) {
-      cap = std::max(cap, member->staging->round_numel());
+      load.bucket_cap = std::max(load.bucket_cap, member->staging->round_numel());
       for (const Bucket& bucket : member->buffer.buckets) {
-        total += bucket.pooled;
-        largest = std::max(largest, bucket.pooled);
+        load.total += bucket.pooled;
+        load.largest_bucket = std::max(load.largest_bucket, bucket.pooled);
       }
     }
   }
-  return total - largest > 2 * cap;
+  return load;
 }
 
-// Whether launching it now, so that later buckets can follow, makes less than half of it late.
-inline bool worth_forcing(const BucketRef& ref) {
-  int64_t announced = 0, total = 0;
+// Beside its largest bucket, which may be a single parameter, the pool holds two full ones.
+inline bool pool_is_full(const Roster& roster) {
+  const PoolLoad load = pool_load(roster);
+  return load.total - load.largest_bucket > 2 * load.bucket_cap;
+}
+
+// Whether to launch it before it is ready, so that later buckets can follow. A late gradient is
+// held too, so all that this makes late in a sync, `made_late`, must stay below what is waiting.
+inline bool worth_forcing(const BucketRef& ref, const Roster& roster, int64_t& made_late) {
+  int64_t announced = 0;
   for (const size_t i : ref.bucket().slots) {
     const Param& param = ref.member->buffer.params[i];
-    total += param.slot->param().numel();
     announced += param.forecast.announced() ? param.slot->param().numel() : 0;
   }
-  return ref.member->staging && 2 * announced <= total;
+  const bool worth = ref.member->staging &&
+      (announced <= ref.bucket().pooled || 2 * (made_late + announced) <= pool_load(roster).total);
+  made_late += worth ? announced : 0;
+  return worth;
 }
 
 class Patience {
  public:
   void start_sync() {
     awaited_.reset();
+    if (!std::exchange(ran_out_, false)) {
+      for_start_ = std::min<Clock::duration>(2 * for_start_, kForStart);
+      for_bucket_ = std::min<Clock::duration>(2 * for_bucket_, kForBucket);
+    }
   }
 
   // Sleeps briefly. Returns false once the bucket at this position has been awaited for too long.
-  // `all_began`: every rank is known to be in this sync, so none is merely behind with its data.
-  bool pause(size_t position, bool all_began) {
+  // `all_began`: no rank is known to be still outside this sync, as one that evaluates or saves is.
+  bool pause(size_t position, bool all_began, const Communicator& comm) {
     const Clock::time_point now = Clock::now();
     Clock::duration& limit = all_began ? for_bucket_ : for_start_;
     if (awaited_ != std::pair(position, all_began)) {
       awaited_ = {position, all_began};
-      deadline_ = now + limit;
+      began_ = reported_ = now;
+      pausing_ = true;
     }
-    if (deadline_ && now > *deadline_) {
-      // The same would probably happen in every step.
+    if (pausing_ && now - began_ > limit) {
+      // The same will probably happen in the next step.
       limit = std::max<Clock::duration>(limit / 4, kLeast);
-      deadline_.reset();
+      pausing_ = false;
+      ran_out_ = true;
     }
-    if (deadline_) {
+    if (pausing_ && !all_began && now - reported_ > kBetweenReports) {
+      reported_ = now;
+      comm.still_waiting(std::chrono::duration<double>(now - began_).count());
+    }
+    if (pausing_) {
       std::this_thread::sleep_for(kSlice);
     }
-    return deadline_.has_value();
+    return pausing_;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::microseconds kSlice{100}, kLeast{50'000};
+  static constexpr std::chrono::microseconds kSlice{100}, kLeast{50'000}, kBetweenReports{200'000};
+  static constexpr std::chrono::seconds kForStart{300}, kForBucket{5};
 
-  Clock::duration for_start_ = std::chrono::seconds(30), for_bucket_ = std::chrono::seconds(5);
+  Clock::duration for_start_ = kForStart, for_bucket_ = kForBucket;
   std::optional<std::pair<size_t, bool>> awaited_;
-  std::optional<Clock::time_point> deadline_;
+  Clock::time_point began_, reported_;
+  bool pausing_ = false, ran_out_ = false;
 };
 
 } // namespace gradbuf

@@ -142,7 +142,7 @@ void Sync::launch_early() {
 
 void Sync::keep_within_pool() {
   while (pool_is_full(roster_) && comm_.shows_progress()) {
-    const bool all_began = !opening_in_flight_ || comm_.succeeded(*opening_in_flight_);
+    const bool all_began = !opening_in_flight_ || comm_.done(*opening_in_flight_);
     if (opening_in_flight_ && scheduled.empty() && all_began) {
       read_opening(/*in_backward=*/true);
     }
@@ -151,12 +151,12 @@ void Sync::keep_within_pool() {
     } else if (
         drained_ < next_ ||
         (scheduled.empty() && opening_in_flight_ && opening_in_flight_->pollable)) {
-      if (!patience_.pause(drained_, all_began)) {
+      if (!patience_.pause(drained_, all_began || !opening_in_flight_->pollable, comm_)) {
         return;
       }
     } else if (
         next_ < plan_.size() && !comm_.needs_one_order() && !comm_.busy() &&
-        worth_forcing(plan_[next_])) {
+        worth_forcing(plan_[next_], roster_, made_late_)) {
       launch_next(Bucket::State::kLaunchedEarly);
     } else {
       return;
@@ -258,8 +258,7 @@ void Sync::schedule_new_buckets(Member& member, const Section& section) {
 void Sync::end_passes() {
   for (const auto& member : roster_.members) {
     if (member->syncing()) {
-      member->zero();
-      member->clock.restart();
+      member->drop_step();
     } else if (member->in_pass(Pass::Kind::kLocal)) {
       member->close_locally();
     }
@@ -385,7 +384,7 @@ void Sync::receive(
       if (member->options.has_buffers && section.life == 0 && last) {
         member->buffer.engine.broadcast_buffers(roll_call_ ? roll_call_->active_ranks().at(0) : 0);
       }
-      member->close_synced(section.use, joined, last);
+      member->close_synced(section.use, joined, last && !section.unasked);
       member->keep_record(section.use, record);
     }
   }

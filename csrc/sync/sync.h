@@ -109,6 +109,8 @@ class Sync {
   std::vector<BucketRef> plan_;
   // How many of them are launched, have freed their scratch, and have left the pool.
   size_t next_ = 0, freed_ = 0, drained_ = 0;
+  // The elements whose buckets a full pool has launched before them.
+  int64_t made_late_ = 0;
   std::unique_ptr<LaunchPolicy> policy_;
 
   std::optional<Opening> opening_;

@@ -69,7 +69,8 @@ class StagedBuffer(GradBuffer):
             shard = self.shards[slot] = Shard.of(dense, start - offset, stop - offset)
             # The optimizer's writes must not look like a layer's, hence `.data`.
             owned = self.owned[slot] = self.owned[slot].data
-            values = self._values.setdefault(slot, StagedValues(self.reducer, slot, shard, owned))
+            new = StagedValues(self.reducer, slot, shard, owned, self._comm)
+            values = self._values.setdefault(slot, new)
             values.shard, values.owned = shard, owned
             self._show_sharded_grad(slot)
 

@@ -11,6 +11,7 @@ import torch
 from gradbuf import _C, _torch
 from gradbuf._buffers.shard import Shard
 from gradbuf._buffers.sharded_grad import ADD, SCALE, ShardedGrad, listed
+from gradbuf._comm import CommContext
 
 
 @dataclass
@@ -21,12 +22,20 @@ class StagedValues:
     slot: int
     shard: Shard
     owned: torch.Tensor
+    comm: CommContext
+
+    def _await_failed_backward(self) -> None:
+        """Its buckets may still be adding to the shard. On several ranks, the abort drops them."""
+        if self.comm.world == 1 and self.reducer.in_pass:
+            self.comm.sequencer.check_idle(self.reducer, "Editing a sharded .grad")
 
     def zero(self) -> None:
+        self._await_failed_backward()
         self.owned.zero_()
         self.reducer.staged_slot(self.slot).note_zeroed()
 
     def scale(self, operator: Any, factor: Any) -> None:
+        self._await_failed_backward()
         slot = self.reducer.staged_slot(self.slot)
         factor = factor.reshape(()) if torch.is_tensor(factor) else factor
         operator(self.owned, factor)

@@ -103,5 +103,6 @@ class StallMonitor:
         return (
             f"Missing: {who}. A missing rank has died, is stuck, or skipped a backward() that the "
             "others synced. If ranks may skip one, call finish_grad_sync() on all; if their data "
-            "ends at different steps, use join()."
+            "ends at different steps, use join(). With shard_grads=True every backward syncs, so "
+            "call finish_grad_sync() before any collective of your own."
         )

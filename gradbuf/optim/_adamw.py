@@ -186,6 +186,7 @@ class AdamW(MainGradOptimizer):
         master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
 
+    @torch.inference_mode(False)
     def _adopt_step_counts(self, work: Work, states: list[State], device: torch.device) -> None:
         """Makes each state's "step" the element of `_steps` at its parameter's position."""
         # Parameters may have changed places, so old views must not be in the same vector as new.

@@ -151,7 +151,7 @@ def _is_from(optimizer: Optimizer, package: str) -> bool:
 
 def needs_whole_tensors(optimizer: Optimizer, elementwise: bool) -> bool:
     """`elementwise` is the user's word on optimizers that gradbuf does not know."""
-    if isinstance(optimizer, (optim.Muon, optim.Adafactor)) or _quantizes_in_blocks(optimizer):
+    if isinstance(optimizer, optim.Muon) or _quantizes_in_blocks(optimizer):
         return True
     return not elementwise and type(optimizer) not in _ELEMENTWISE
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -129,7 +130,9 @@ def test_a_layer_that_nested_backwards_reach_twice_is_late_only_once(rank):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("first_step", ["ordinary", "reentrant with an unused head"])
+@pytest.mark.parametrize(
+    "first_step", ["ordinary", "reentrant with an unused head", "last layer first"]
+)
 def test_backward_pauses_for_a_slow_rank_and_does_not_pile_up_gradients(rank, first_step):
     """While rank 1 has not begun, rank 0 cannot get to the end of its backward."""
     module = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(12))).to(rank.device)
@@ -145,6 +148,8 @@ def test_backward_pauses_for_a_slow_rank_and_does_not_pile_up_gradients(rank, fi
     x = in_backward(x, lambda: rank.index or store.set(key, ""))
     if first_step == "ordinary":
         loss_of(model(x)).backward()
+    elif first_step == "last layer first":
+        loss_of(module[:-1](module[-1](x))).backward()
     else:
         loss_of(torch.utils.checkpoint.checkpoint(module[:-1], x, use_reentrant=True)).backward()
     assert sum(bucket.left_early for bucket in model.report().buckets) >= 8
@@ -206,6 +211,54 @@ def test_a_rank_that_alone_edits_its_sum_is_refused_on_all(rank, edit):
     with pytest.raises(RuntimeError, match="have not zeroed or scaled their gradients alike"):
         twins.wrapped.finish_grad_sync()
     twins.train(lambda model, step: microbatches(rank, model, 2), 1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("edited", ["sharded", "plain", "plain, in place"])
+def test_so_is_one_beside_a_wrapper_without_shard_grads(rank, edited):
+    params = [nn.Parameter(torch.zeros(512, device=rank.device)) for _ in range(2)]
+    sharded, plain = (wrap(nn.ParameterList([p]), shard_grads=p is params[0]) for p in params)
+    with pytest.raises(RuntimeError, match="have not zeroed or scaled their gradients alike"):
+        if edited == "sharded":
+            with sharded.no_sync():
+                sum(params).sum().backward()
+            params[0].grad.div_(1 + rank.index)
+            sharded.finish_grad_sync()
+        else:
+            if rank.index == 1:
+                with sharded.no_sync(), plain.no_sync():
+                    sum(params).sum().backward()
+                plain.zero_grad(set_to_none=edited == "plain")
+            sum(params).sum().backward()
+    plain.zero_grad()
+    sum(params).sum().backward()
+    assert all((reduced(param) == 1).all() for param in params)
+
+
+@on_ranks(1)
+def test_zeroing_in_place_comes_after_the_buckets_of_a_failed_backward(rank):
+    twins = Twins(rank, Stack(), "staged")
+    microbatches(rank, twins.wrapped, 1)
+    with pytest.raises(ZeroDivisionError):
+        loss_of(twins.wrapped(in_backward(batch(rank), lambda: 1 / 0))).backward()
+    twins.wrapped.zero_grad(set_to_none=False)
+    twins.train(lambda model, step: microbatches(rank, model, 2), 1)
+
+
+@on_ranks(2)
+def test_a_step_in_inference_mode_leaves_nothing_that_the_next_cannot_write(rank):
+    run = Lockstep(rank, Stack(2, BF16), fused, wrapping=STAGED, shard=True)
+    for step in range(3):
+        run.model.release_grad_buffer()
+        with torch.inference_mode(step == 1):
+            run.model.restore_grad_buffer()
+        for model in (run.model, run.plain):
+            microbatches(rank, model, 1)
+        with mock.patch.object(
+            run.optimizer, "step", torch.inference_mode(step == 1)(run.optimizer.step)
+        ):
+            run.finish_step()
+    run.check()
 
 
 @on_ranks(2)
