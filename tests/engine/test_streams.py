@@ -5,6 +5,8 @@ The host does not wait for the device until a program is over, since that would 
 
 import contextlib
 import copy
+import functools
+import gc
 from unittest import mock
 
 import pytest
@@ -13,9 +15,20 @@ import torch.distributed as dist
 from support.fused import FusedStack
 from support.main_grad_only import MainGradTwins
 from support.nodes import placed
-from support.oracle import WIDTH, Stack, Twins, batch, in_backward, loss_of, wrap
+from support.oracle import (
+    WIDTH,
+    Stack,
+    Twins,
+    batch,
+    in_backward,
+    loss_of,
+    owned,
+    reduced,
+    stored,
+    wrap,
+)
 from support.ranks import Rank, on_ranks
-from support.stepping import assert_identical, fused, sharded_or_not
+from support.stepping import assert_identical, fused, mixed, sharded_or_not
 from support.streams import (
     allocate_on_every_stream,
     give_hooks_streams,
@@ -246,7 +259,7 @@ def test_writers_in_two_towers_come_after_the_zeroing_that_backward_begins_with(
 
 @on_ranks(2)
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("kind", [Twins, MainGradTwins])
+@pytest.mark.parametrize("kind", [Twins, MainGradTwins, functools.partial(Twins, setup="staged")])
 def test_an_assigned_gradient_from_another_stream_outlives_its_reader(rank, sparse, kind):
     model = kind(rank, nn.Linear(4, 4, bias=False)).wrapped
     weight = model.module.weight
@@ -261,7 +274,7 @@ def test_an_assigned_gradient_from_another_stream_outlives_its_reader(rank, spar
         model.finish_grad_sync()
     allocate_on_every_stream(rank)
     torch.accelerator.synchronize()
-    assert torch.equal(weight.main_grad.cpu(), 4 * torch.eye(4))
+    assert torch.equal(reduced(weight).cpu(), owned(weight, 4 * torch.eye(4)))
 
 
 @on_ranks(2)
@@ -343,10 +356,14 @@ def test_buckets_of_a_failed_backward_are_awaited_by_every_later_stream(rank):
 
 
 @on_ranks(1)
-def test_late_gradients_from_two_streams_are_dropped_with_a_failed_backward(rank):
+@pytest.mark.parametrize("setup", ["plain", "staged"])
+def test_late_gradients_from_two_streams_are_dropped_with_a_failed_backward(rank, setup):
     """Their sum is allocated on one stream, added to on another, and freed without a reduction."""
-    model, x = wrap(Stack(1).to(rank.device)), batch(rank)
+    model, x = wrap(Stack(1).to(rank.device), setup), batch(rank)
     loss_of(model(x)).backward()
+    if setup == "staged":
+        # A sharded `.grad` cannot be converted.
+        model.zero_grad()
     side, after = new_streams(rank, 2)
     output = model(in_backward(x, lambda: 1 / 0))
     side.wait_stream(torch.accelerator.current_stream())
@@ -360,29 +377,32 @@ def test_late_gradients_from_two_streams_are_dropped_with_a_failed_backward(rank
         model.zero_grad_buffer()
     allocate_on_every_stream(rank)
     torch.accelerator.synchronize()
-    assert not any(param.main_grad.any() for param in model.parameters())
+    assert not any(stored(param).any() for param in model.parameters())
 
 
 @on_ranks(2)
-@sharded_or_not
+@pytest.mark.parametrize("mode", ["whole", "sharded", "whole tensors", "shard_grads"])
 @pytest.mark.parametrize("waits_on_stream", [True, False])
-def test_a_16_bit_wire_sums_on_a_stream_of_its_own(rank, shard, waits_on_stream):
+def test_a_16_bit_wire_sums_on_a_stream_of_its_own(rank, mode, waits_on_stream):
     can = _C.Abilities(waits_on_stream=False, polls=False, needs_own_routes=False)
     real = communicators.abilities
     with mock.patch.object(
         communicators, "abilities", lambda n: real(n) if waits_on_stream or n == "gloo" else can
     ):
-        params = nn.ParameterList(torch.zeros(128, device=rank.device) for _ in range(3))
-        model = wrap(params, process_group=dist.new_group(), wire_dtype=BF16)
-    if shard:
+        params = nn.ParameterList(torch.zeros(192, device=rank.device) for _ in range(3))
+        options = {"wire_dtype": BF16, "shard_grads": mode == "shard_grads"}
+        model = wrap(params, process_group=dist.new_group(), **options)
+    if mode == "whole tensors":
+        mixed(model.parameters(), torch.optim.Adafactor, shard=True)
+    elif mode != "whole":
         fused(model.parameters(), shard=True)
     for step in range(1, 3):
         model.zero_grad()
         hold_up(rank)
         sum(param.sum() * step * (1 + 2 * rank.index) for param in params).backward()
-        owned = [grad.clone() for grad in model._engine_group.dense.buffer.owned.values()]
+        sums = [grad.clone() for grad in model._engine_group.dense.buffer.owned.values()]
         allocate_on_every_stream(rank)
-    assert all((grad == 4).all() for grad in owned)
+    assert all((grad == 4).all() for grad in sums)
 
 
 @on_ranks(4)
@@ -534,3 +554,25 @@ def test_a_16_bit_grad_outlives_the_cast_that_another_stream_writes_into_it(rank
     allocate_on_every_stream(rank)
     torch.accelerator.synchronize()
     assert (theirs.main_grad == 1.25).all()
+
+
+@on_ranks(1)
+def test_the_loss_scale_outlives_norms_that_are_taken_on_another_stream(rank):
+    model = wrap(Stack(1).to(rank.device))
+    optimizer, x = fused(model.parameters(), loss_scale="dynamic"), batch(rank)
+    main, (side,) = torch.accelerator.current_stream(), new_streams(rank, 1)
+    for step in range(3):
+        optimizer.scale_loss(loss_of(model(x))).backward()
+        if step == 2:
+            side.wait_stream(main)
+            with side:
+                hold_up(rank)
+                norms = list(optimizer.grad_norms().values())
+        else:
+            optimizer.step()
+            optimizer.zero_grad()
+    del optimizer
+    gc.collect()
+    allocate_on_every_stream(rank)
+    torch.accelerator.synchronize()
+    assert all(0 < norm < 100 for norm in norms)

@@ -11,7 +11,7 @@ from torch import optim
 
 import gradbuf
 from gradbuf.optim import MixedPrecisionOptimizer
-from gradbuf.optim._mixed import _ELEMENTWISE
+from gradbuf.optim._inner import _ELEMENTWISE
 
 
 def train(rank, pair):
