@@ -84,6 +84,17 @@ inline void bind_reducer(py::module_& module) {
       .def(
           "staged_slot", [](Member& self, size_t i) { return &staged_slot(self.buffer, i); },
           py::return_value_policy::reference_internal)
+      .def(
+          "set_outer_params",
+          [](Member& self, const std::map<size_t, at::Tensor>& by_slot, py::object stand_ins) {
+            for (const auto& [i, outer] : by_slot) {
+              self.buffer.slot(i).outer.emplace(outer);
+            }
+            const PythonObject python(std::move(stand_ins));
+            python.bind(self.buffer.engine.read_outer_grads, "read_outer_grads");
+            python.bind(self.buffer.engine.write_outer_grads, "write_outer_grads");
+            python.bind(self.buffer.engine.pass_gradient_in, "pass_gradient_in");
+          })
       .def("add_bucket", of_buffer(&Buffer::add_bucket))
       .def("refill_bucket", of_buffer(&Buffer::refill_bucket))
       .def("use_fp32_grad", [](Member& self, size_t i) { self.buffer.slot(i).fp32_grad = true; })

@@ -88,6 +88,7 @@ void Buffer::require_memory() {
 void Buffer::zero() {
   for (const Param& param : params) {
     param.slot->param().mutable_grad().reset();
+    param.slot->leaf().mutable_grad().reset();
     param.slot->unshare_old_grad();
     param.slot->mark_zeroed();
     if (!param.bucket && param.slot->sum.allocated()) {
@@ -108,7 +109,7 @@ void Buffer::zero() {
 void Buffer::close() {
   deallocate();
   for (Param& param : params) {
-    param.hooks.detach(param.slot->param());
+    param.hooks.detach(param.slot->leaf());
     param.slot->close();
   }
   std::fill(buckets.begin(), buckets.end(), Bucket());

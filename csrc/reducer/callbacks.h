@@ -15,6 +15,10 @@ struct EngineCallbacks {
   std::function<void()> restore_memory;
   // These slots' sharded grads are no longer their `.grad`. Replaces those that the user has kept.
   std::function<void(const std::vector<size_t>& slots)> renew_sharded_grads;
+  // These three serve Note [Stand-ins], and are empty if no slot has one. The last gives a stand-in
+  // what AccumulateGrad has just stored, and is collective over the DTensor's mesh.
+  std::function<void()> read_outer_grads, write_outer_grads;
+  std::function<void(size_t slot)> pass_gradient_in;
   // Whether the gradient that a direct writer returned is a placeholder to be dropped.
   std::function<bool(size_t slot)> returned_dummy;
   std::function<std::shared_ptr<BucketReduction>(std::shared_ptr<c10d::GradBucket>)> run_comm_hook;

@@ -24,7 +24,7 @@ void Reducer::attach(std::weak_ptr<GradListener> listener, int world) {
 
 void Reducer::hook_parameters() {
   for (size_t i = 0; i < buffer.params.size(); ++i) {
-    buffer.params[i].hooks.attach(buffer.params[i].slot->param(), listener_, i);
+    buffer.params[i].hooks.attach(buffer.params[i].slot->leaf(), listener_, i);
   }
 }
 
@@ -42,15 +42,24 @@ void Reducer::refuse_capture() const {
   }
 }
 
+// Inside a pass, the stand-ins are ahead of their outer parameters.
+void Reducer::read_outer_grads() const {
+  if (buffer.engine.read_outer_grads && live() && !pass) {
+    buffer.engine.read_outer_grads();
+  }
+}
+
 bool Reducer::trainable() const {
-  return any_of(buffer.params, [](const Param& p) { return p.slot->param().requires_grad(); });
+  return any_of(buffer.params, [](const Param& p) { return p.slot->leaf().requires_grad(); });
 }
 
 bool Reducer::has_unsynced_gradients() const {
+  read_outer_grads();
   return any_of(buffer.params, [this](const Param& p) { return p.slot->needs_sync(last_pass_); });
 }
 
 Reducer::Grads Reducer::grads(const std::vector<size_t>& slots) const {
+  read_outer_grads();
   Grads grads{last_pass_ == LastPass::kLocal};
   for (const size_t i : slots) {
     if (const Slot& slot = buffer.slot(i); slot.has_grad()) {
@@ -76,6 +85,7 @@ void Reducer::prepare_forward() {
   refuse_capture();
   options.sync_next_backward = false;
   buffer.queue.follow_training_stream();
+  read_outer_grads();
   buffer.require_memory();
   if (options.sharded) {
     buffer.renew_sharded_grads();
@@ -131,6 +141,7 @@ bool Reducer::in_running_graph() const {
 void Reducer::open(Pass::Kind kind, bool before_any_layer) {
   WriteQueue& queue = buffer.queue;
   queue.follow_current_stream();
+  read_outer_grads();
   buffer.require_memory();
   launches_at_open_ = queue.launches();
   hook_parameters();
@@ -316,6 +327,9 @@ void Reducer::close_synced(const Use* uses, int joined, bool last) {
 
 void Reducer::publish(const Use* uses) {
   pass.value().publish(uses);
+  if (buffer.engine.write_outer_grads) {
+    buffer.engine.write_outer_grads();
+  }
   has_history_ |= any_of(buffer.buckets, [](const Bucket& b) { return b.filled_at > 0; });
   last_pass_ = in_pass(Pass::Kind::kLocal) ? LastPass::kLocal : LastPass::kSynced;
   differentiated = false;

@@ -109,6 +109,7 @@ class Reducer {
   void open(Pass::Kind kind, bool before_any_layer);
   void expect_gradients(bool has_forward);
   void allocate_unfrozen_writers();
+  void read_outer_grads() const;
   void publish(const Use* uses);
 
   const bool publishes_grad_;

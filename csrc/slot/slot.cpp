@@ -34,6 +34,7 @@ void Slot::deallocate() {
 void Slot::close() {
   deallocate();
   param_.reset();
+  outer.reset();
 }
 
 void Slot::forget_pass() {
@@ -95,9 +96,15 @@ void Slot::hide_grad() {
   prefetch_metadata(sum.values());
   hidden_grad_ = std::move(param_.mutable_grad());
   hidden_by_ = running_task();
+  if (outer) {
+    outer->hide_grad();
+  }
 }
 
 void Slot::put_back_grad_hidden_by(int task) {
+  if (outer && hidden_by_ == task) {
+    outer->put_back_grad();
+  }
   if (hidden_grad_.defined() && hidden_by_ == task) {
     param_.mutable_grad() = std::exchange(hidden_grad_, at::Tensor());
   }

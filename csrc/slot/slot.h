@@ -6,6 +6,7 @@
 #include "slot/accumulator.h"
 #include "slot/write_watch.h"
 #include "torch_internals/graph.h"
+#include "torch_internals/outer_param.h"
 
 namespace gradbuf {
 
@@ -55,9 +56,15 @@ class Slot {
   bool fp32_grad = false;
   // Whether a layer has been seen to add into `main_grad`. Megatron declares all parameters direct.
   bool ever_written_directly = false;
+  // See Note [Stand-ins].
+  std::optional<OuterParam> outer;
 
   const at::Tensor& param() const {
     return param_;
+  }
+  // The tensor that autograd makes gradients for.
+  const at::Tensor& leaf() const {
+    return outer ? outer->tensor() : param_;
   }
   bool has_grad() const {
     return param_.grad().defined();

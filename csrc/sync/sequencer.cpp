@@ -57,6 +57,12 @@ void Sequencer::on(GradEvent event, Member& member, size_t index) {
       param.slot->hide_grad();
     }
   } else if (member.pass) {
+    if (param.slot->outer) {
+      member.buffer.engine.pass_gradient_in(index);
+      param.slot->outer->put_back_grad();
+      // Other DTensors may have the same local tensor, and no count of references shows them.
+      param.gradient_is_borrowed = true;
+    }
     accumulate(member, index, nullptr, event == GradEvent::kAfterAccumulate);
   }
 }
@@ -73,7 +79,7 @@ bool Sequencer::take(Member& member, size_t index, const at::Tensor& grad) {
   }
   enter_backward(member);
   const Slot& slot = member.buffer.slot(index);
-  if (!member.pass || !slot.sum.allocated() || !slot.takes(grad)) {
+  if (!member.pass || !slot.sum.allocated() || slot.outer || !slot.takes(grad)) {
     return false;
   }
   accumulate(member, index, &grad, /*had_gradient=*/true);
