@@ -11,6 +11,7 @@ from gradbuf._buffers.inventory import (
     names_of,
 )
 from gradbuf._buffers.layout import BucketCaps, BucketLayout, DefaultLayout, Layout, round_up
+from gradbuf._buffers.region import Region
 from gradbuf._buffers.shard import LocalTensor, Shard
 from gradbuf._buffers.sharded_grad import ShardedGrad
 from gradbuf._buffers.staged import StagedBuffer

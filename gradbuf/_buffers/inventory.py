@@ -12,6 +12,8 @@ from torch import nn
 
 from gradbuf import _devices, _torch
 from gradbuf._buffers import aliasing
+from gradbuf._buffers.stand_in import StandIn, StandIns
+from gradbuf._torch import dtensors
 from gradbuf.kernels.grad_kernel import DTYPES
 
 _IGNORE_HINT = "name it in ignored_params and reduce its gradient yourself"
@@ -25,7 +27,10 @@ class Entry:
 
     name: str
     param: nn.Parameter
+    """What the buffer and the kernels see: `outer` itself or, for a DTensor, its stand-in."""
     direct: bool
+    outer: nn.Parameter
+    """What the model and its optimizers hold."""
 
     def check_trainable(self) -> None:
         if self.param.dtype not in DTYPES:
@@ -82,6 +87,25 @@ def all_names(module: nn.Module) -> set[str]:
     return set(_named_tensors(module))
 
 
+def _check_placements(name: str, dtensor: torch.Tensor) -> None:
+    if dtensors.mesh_of(dtensor).get_coordinate() is None:
+        raise ValueError(f"gradbuf: '{name}' is a DTensor on a mesh that lacks this rank.")
+    if not dtensors.has_shards_or_copies(dtensor):
+        raise ValueError(
+            f"gradbuf: '{name}' is a DTensor placed as {dtensors.placements_of(dtensor)}. "
+            f"Redistribute it to Shard or Replicate, or {_IGNORE_HINT}."
+        )
+
+
+def _describe_shape(tensor: torch.Tensor) -> str:
+    local = dtensors.local_of(tensor)
+    return (
+        f"shape {tuple(tensor.shape)}"
+        f"{f', shard {dtensors.describe_part(tensor)}' if dtensors.parts_of(tensor) > 1 else ''}"
+        f"{'' if local.is_contiguous() else f', strides {local.stride()}'}"
+    )
+
+
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(
@@ -120,7 +144,9 @@ _registrations = functools.cache(_Registrations)
 class Inventory:
     """Holds no strong reference to the module, which may itself refer to its wrapper."""
 
-    def __init__(self, module: nn.Module, ignored: set[str], direct: set[str]) -> None:
+    def __init__(
+        self, module: nn.Module, ignored: set[str], direct: set[str], takes_dtensors: bool = False
+    ) -> None:
         self.module = weakref.ref(module)
         self._ignored = ignored
         self.params = {n: p for n, p in module.named_parameters() if n not in ignored}
@@ -130,21 +156,39 @@ class Inventory:
             for name, _ in module.named_buffers(remove_duplicate=False)
             if name not in ignored
         }
+        self.entries: list[Entry] = []
+        self.stand_ins = StandIns({})
         for name, param in self.params.items():
-            _check_tensor(name, param)
-        self.entries = [
-            # Megatron's and TransformerEngine's fused layers look for this attribute.
-            Entry(name, param, name in direct or hasattr(param, "grad_added_to_main_grad"))
-            for name, param in self.params.items()
-            if param.is_floating_point() or param.is_complex()
-        ]
+            if takes_dtensors and dtensors.is_dtensor(param):
+                _check_placements(name, param)
+            _check_tensor(name, dtensors.local_of(param) if takes_dtensors else param)
+            if param.is_floating_point() or param.is_complex():
+                # Megatron's and TransformerEngine's fused layers look for this attribute.
+                self._add(name, param, name in direct or hasattr(param, "grad_added_to_main_grad"))
         for entry in self.entries:
             if entry.param.requires_grad:
                 entry.check_trainable()
         self.device = self._one_device()
-        self._use_counts = {n: _torch.use_count(t) for n, t in self.buffer_tensors().items()}
+        self._use_counts = {n: _torch.use_count(t) for n, t in self._outer_buffers().items()}
         self._checked_at = _registrations().count
         self._added: dict[str, nn.Parameter] = {}
+
+    def _add(self, name: str, param: nn.Parameter, direct: bool) -> None:
+        plain = param
+        if dtensors.is_dtensor(param):
+            if direct:
+                raise ValueError(
+                    f"gradbuf: '{name}' is a DTensor, which has no main_grad for its layer to add "
+                    "into. Build the layer without fused gradient accumulation."
+                )
+            stand_in = self.stand_ins.by_slot[len(self.entries)] = StandIn(name, param)
+            plain = stand_in.plain
+        self.entries.append(Entry(name, plain, direct, param))
+
+    def plain_params(self) -> dict[str, torch.Tensor]:
+        """With the local shard of each DTensor."""
+        local = {name: dtensors.local_of(param) for name, param in self.params.items()}
+        return local | {entry.name: entry.param for entry in self.entries}
 
     def _one_device(self) -> torch.device:
         if not self.entries:
@@ -172,16 +216,20 @@ class Inventory:
 
     def check_unshared_memory(self, written: Iterable[torch.Tensor]) -> None:
         """Call before moving weights, since moving one of two such tensors would untie them."""
-        named = self.params | self.buffer_tensors()
+        named = self.plain_params() | self.buffer_tensors()
         aliasing.check_unshared_memory(named.items(), set(map(id, written)))
 
     def buffer_tensors(self) -> dict[str, torch.Tensor]:
+        """With the local shard of each DTensor."""
+        return {name: dtensors.local_of(tensor) for name, tensor in self._outer_buffers().items()}
+
+    def _outer_buffers(self) -> dict[str, torch.Tensor]:
         found = ((name, owner.get(key)) for name, (owner, key) in self.buffers.items())
         return {name: tensor for name, tensor in found if tensor is not None}
 
     def unshare_saved_buffers(self) -> None:
         """A graph that is still to be run must keep the values that its forward used."""
-        tensors = self.buffer_tensors()
+        tensors = self._outer_buffers()
         saved = (t for name, t in tensors.items() if _torch.use_count(t) > self._use_counts[name])
         copies = {id(tensor): tensor.detach().clone() for tensor in saved}
         for owner, key in self.buffers.values():
@@ -196,8 +244,7 @@ class Inventory:
         direct = {entry.name for entry in self.entries if entry.direct}
         return [
             f"{'trainable' if param.requires_grad else 'frozen'} parameter '{name}' "
-            f"({param.dtype}, shape {tuple(param.shape)}"
-            f"{'' if param.is_contiguous() else f', strides {param.stride()}'}"
+            f"({param.dtype}, {_describe_shape(param)}"
             f"{', written directly' if name in direct else ''})"
             for name, param in self.params.items()
         ]

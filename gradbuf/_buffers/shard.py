@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from gradbuf._buffers.region import Region
+
 _Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
@@ -78,14 +80,21 @@ class LocalTensor:
 
     tensor: torch.Tensor
     shard: Shard | None = None
+    region: Region | None = None
+    """If the above is of a DTensor's local shard."""
 
     @property
     def shape(self) -> torch.Size:
         """Of the whole."""
+        if self.region is not None:
+            return self.region.shape
         return self.tensor.shape if self.shard is None else torch.Size(self.shard.shape)
 
     def boxes(self) -> dict[torch.Size, torch.Tensor]:
         """Views of the values, by their corners in the whole."""
+        if self.region is not None and 0 not in self.shape:
+            local = LocalTensor(self.tensor, self.shard).boxes().items()
+            return dict(part for corner, box in local for part in self.region.place(corner, box))
         if self.shard is None or 0 in self.shape:
             return {torch.Size([0] * len(self.shape)): self.tensor.reshape(self.shape)}
         return {torch.Size(corner): box for corner, box in self.shard.boxes(self.tensor)}

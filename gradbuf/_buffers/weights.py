@@ -56,6 +56,7 @@ class _Home:
     """With the commonest dtype first."""
     stored: list[torch.nn.Parameter]
     """Those that have elements, and so a storage of their own."""
+    has_dtensors: bool
 
     def start_gather(self, sequencer: _C.Sequencer) -> _C.Transfer:
         if self.uneven:
@@ -87,6 +88,9 @@ class WeightBuffer:
     def adopt(self) -> None:
         """Moves in the weights that are not here: new or cut anew, or whose `.data` was set."""
         self.await_gathers()
+        stand_ins = self._inventory.stand_ins
+        for stand_in in stand_ins.by_slot.values():
+            stand_in.follow_outer()
         away = [bucket for bucket in range(len(self._buffer.buckets)) if self._is_away(bucket)]
         if away:
             self._inventory.check_unshared_memory(p for b in away for p in self._params(b))
@@ -95,7 +99,9 @@ class WeightBuffer:
             flats, params = self._move_in(self._buffer.buckets[bucket]), self._params(bucket)
             stored = [param for param in params if param.numel() > 0]
             bounds, uneven = self._buffer.bounds[bucket], bool(self._buffer.uneven_bounds(bucket))
-            self._homes[bucket] = _Home(params, _addresses(params), bounds, uneven, flats, stored)
+            placed = not stand_ins.by_slot.keys().isdisjoint(self._buffer.buckets[bucket].slots)
+            addresses = _addresses(params)
+            self._homes[bucket] = _Home(params, addresses, bounds, uneven, flats, stored, placed)
 
     def _is_away(self, bucket: int) -> bool:
         home = self._homes.get(bucket)
@@ -133,6 +139,8 @@ class WeightBuffer:
             param.data = shard.reshape(own).copy_(param.detach())
             del own
             self._lone_users = _torch.storage_use_count(param)
+            if stand_in := self._inventory.stand_ins.by_slot.get(slot):
+                stand_in.move_outer()
 
     def gather(self, buckets: Iterable[int], changed: set[int], overlap: bool) -> None:
         """Collective. With `overlap`, whatever reads a weight next waits for its bucket.
@@ -188,6 +196,8 @@ class WeightBuffer:
 
     def _guardable(self, home: _Home) -> bool:
         """No guard sees TorchScript, or another tensor over a weight, as in a kept state_dict()."""
+        if home.has_dtensors:
+            return False
         if self._calls.scripted and not self._calls.scripted.isdisjoint(map(id, home.params)):
             return False
         return max(_torch.storage_use_counts(home.stored), default=0) <= self._lone_users

@@ -60,6 +60,8 @@ def save_checkpoint(
             folder.check_replaceable(root)
             made = folder.missing_folders(root)
             optimizer = _bare(optimizer)
+        group.leave_tensor_axis_to_dtensors(model)
+        with group.together():
             mine = contents.Contents(group, model, optimizer, extra)
         _check_given_on_all(group, optimizer, is_sharded(optimizer))
         data = root / group.gather(folder.new_data_name())[0]
@@ -93,6 +95,8 @@ def load_checkpoint(
 ) -> Any:
     """Loads at any number of data-parallel ranks, bucket size and choice of sharding.
 
+    If DTensors alone split the model, the tensor size and the placements may change too.
+
     All ranks, or all of `process_group`, call it. If the checkpoint does not fit, all raise and
     nothing changes. Returns the `extra` that this rank saved or, at another number of ranks,
     that the first with the same part of the model did.
@@ -108,6 +112,7 @@ def load_checkpoint(
             folder.verify_files(root, manifest, group.rank, group.world)
         if len(set(group.gather(manifest.data))) > 1:
             raise RuntimeError(f"gradbuf: the ranks see different checkpoints in {root}.")
+        group.leave_tensor_axis_to_dtensors(model)
         gradients = gradients_of(optimizer)
         _check_given_on_all(group, optimizer, gradients is not None)
         if gradients is not None:

@@ -7,11 +7,14 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "rank_local": [names of parameters that differed between replicas]
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
-        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded
+        "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded,
+            and "replicated" any other that was a DTensor
         "held_by": {name: the rank whose index has its state}, if another rank holds it whole
         "other_state": the entries that belong to no parameter
         "unjoinable": {name: (order, start, stop)} of state that fits only this rank's shard, if any
     "extra": the caller's
+
+A DTensor and its state are stored in the shape of the whole, with no tensor rank in their keys.
 """
 
 import io
@@ -24,11 +27,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradbuf import _torch
-from gradbuf._buffers import LocalTensor, Shard
+from gradbuf._buffers import LocalTensor, Region, Shard
 from gradbuf._checkpoint import names
 from gradbuf._checkpoint.group import CheckpointGroup
 from gradbuf._engine import owner_of
-from gradbuf.optim import _state, _whole_state
+from gradbuf._torch import dtensors
+from gradbuf.optim import _split_state, _state, _whole_state
 from gradbuf.optim._interface import gradients_of
 
 _Leaf = dict[str, Any]
@@ -62,15 +66,26 @@ def model_state(model: nn.Module) -> dict[str, Any]:
     """By the model's own keys. Parameters are the Parameter objects."""
     state = model.state_dict(keep_vars=True)
     for key, value in state.items():
-        if torch.is_tensor(value) and _torch.dispatches_to_python(value):
+        if torch.is_tensor(value) and _torch.dispatches_to_python(dtensors.local_of(value)):
             raise ValueError(
-                f"'{key}' is a {type(value).__name__}, and only plain tensors are supported"
+                f"'{key}' is a {type(value).__name__}, and only plain tensors and DTensors are "
+                "supported"
             )
     return state
 
 
 def _is_stored_apart(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def _check_state_joinable(name: str, key: object, value: object, per_element: bool) -> None:
+    """For an entry of a split DTensor's state."""
+    shaped = any(torch.is_tensor(leaf) and leaf.dim() > 0 for leaf in _torch.tree_leaves(value))
+    if _state.is_opaque(value) or (shaped and not per_element):
+        raise ValueError(
+            f"'{name}' is a split DTensor, and the optimizer's {key} for it is not one plain value "
+            "for each element, so the tensor ranks' parts cannot be joined"
+        )
 
 
 class Contents:
@@ -88,7 +103,7 @@ class Contents:
         self._keys = {name: self._key(name, value) for name, value in self._model.items()}
         # Only a wrapper's parameters are sure to be the same on all replicas.
         self.checksums: dict[str, object] = {
-            self._keys[name]: _state.checksum(value)
+            self._copies_key(name, value): _state.checksum(dtensors.local_of(value))
             for name, value in self._model.items()
             if _is_stored_apart(value) and owner_of(value) is None
         }
@@ -100,7 +115,7 @@ class Contents:
         states = [value for _, state, _ in self._state.values() for value in state.values()]
         inline = [v for v in (*self._model.values(), *states) if not _is_stored_apart(v)]
         _check_loadable(extra, "extra")
-        opaque = {type(v): v for v in states if _state.is_opaque(v)}
+        opaque = {type(v): v for v in map(dtensors.local_of, states) if _state.is_opaque(v)}
         for kind, example in opaque.items():
             _check_loadable(example, f"the optimizer's {kind.__name__}")
         _check_loadable(
@@ -111,15 +126,43 @@ class Contents:
         """Ranks with the same key hold the same tensor, or shards of it."""
         owner = owner_of(value) if isinstance(value, nn.Parameter) else None
         axes = dict(self._group.coordinates)
+        tensor_ranks = self._group.placed[1]
+        if dtensors.is_dtensor(value) and axes.pop("tensor", None) is not None:
+            tensor_ranks = self._group.sizes["tensor"]
         if owner is not None:
             if not owner.settings.experts:
                 axes.pop("expert", None)
             sharers = self._group.world // math.prod(self._group.sizes[axis] for axis in axes)
-            if owner.comm.world < sharers:
+            if owner.comm.world * tensor_ranks < sharers:
                 # It is reduced over a group of the user's own, so other groups have other values.
                 self._in_subgroups.add(name)
                 axes["group"] = owner.comm.members[0] if owner.comm.world > 1 else self._group.rank
         return "".join(f"{axis}{coordinate}/" for axis, coordinate in axes.items()) + name
+
+    def _copies_key(self, name: str, value: torch.Tensor) -> str:
+        """Ranks with the same key should hold the same elements."""
+        return self._keys[name] + (f"#{part}" if (part := dtensors.describe_part(value)) else "")
+
+    def _is_ours_to_write(self, value: object) -> bool:
+        """Tensor ranks cut a replica's state at different places, so only one may write it."""
+        if dtensors.is_dtensor(value):
+            return dtensors.is_first_copy(value)
+        owner = owner_of(value) if isinstance(value, nn.Parameter) else None
+        return owner is None or self._group.placed[0] == 0
+
+    def _check_joinable(self, name: str, value: torch.Tensor, varies: bool) -> None:
+        """For a DTensor."""
+        ranks = dtensors.mesh_of(value).mesh.flatten().tolist()
+        if not set(ranks) <= set(self._group.members):
+            raise ValueError(
+                f"'{name}' is a DTensor on ranks {ranks}, and process_group lacks some of them"
+            )
+        if varies or name in self._in_subgroups:
+            raise ValueError(
+                f"'{name}' is a DTensor that may differ between ranks which hold the same shard. "
+                "Wrap the model with parallel_groups that describe all ranks, or give each "
+                "replica a process_group and a folder of its own"
+            )
 
     def _read_optimizer(self, model: nn.Module, optimizer: Optimizer) -> None:
         named = names.names_by_group(model, optimizer)
@@ -134,6 +177,8 @@ class Contents:
                 if _whole_state.HELD_BY in state:
                     self._held_by[name] = self._rank_of_holder(name, state[_whole_state.HELD_BY])
                 elif state:
+                    if gradients_of(optimizer):
+                        state = _split_state.imported(f"'{name}'", state, param)
                     state, held = _state.with_plain_keys(state, param)
                     if held is None and (gradients := gradients_of(optimizer)):
                         held = gradients.binding.held.get(param)
@@ -154,7 +199,7 @@ class Contents:
 
     def _outline_key(self, name: str) -> str:
         # No name in a model starts with a dot.
-        return f".optimizer/{self._keys[name]}"
+        return f".optimizer/{self._group.placed[0]}/{self._copies_key(name, self._state[name][0])}"
 
     def _check_covered(self, name: str, param: torch.Tensor, held: Shard | None) -> None:
         owner = owner_of(param)
@@ -179,25 +224,43 @@ class Contents:
         }
         items: dict[str, LocalTensor | bytes] = {}
 
-        def leaf(kind: str, name: str, suffix: str, value: Any, held: Shard | None) -> _Leaf:
+        for name, value in self._model.items():
+            if dtensors.is_dtensor(value):
+                self._check_joinable(name, value, self._copies_key(name, value) in varying)
+
+        def leaf(
+            kind: str, name: str, suffix: str, value: Any, held: Shard | None, like: Any
+        ) -> _Leaf:
+            """`like` is the tensor whose placements, or whose wrapper, say who writes it."""
             if not _is_stored_apart(value):
                 return {"value": value}
             mine = f"rank{self._group.rank}/" if self._keys[name] in varying else ""
             key = f"{kind}/{mine}{self._keys[name]}{suffix}"
-            opaque = kind == "optimizer" and _state.is_opaque(value)
-            items[key] = _to_bytes(value) if opaque else LocalTensor(value.detach(), held)
+            value, region = dtensors.local_of(value), Region.of(f"'{name}{suffix}'", like)
+            if name in self._in_subgroups or self._is_ours_to_write(like):
+                opaque = kind == "optimizer" and _state.is_opaque(value)
+                items[key] = (
+                    _to_bytes(value) if opaque else LocalTensor(value.detach(), held, region)
+                )
             return {"key": key}
 
         def entry(name: str, key: Any) -> _Leaf:
             param, state, held = self._state[name]
             value = state[key]
+            local, suffix, placed = dtensors.local_of(value), f"/{key}", dtensors.is_dtensor(value)
+            if placed and not _state.is_opaque(local):
+                kind = "per_element" if value.shape == param.shape else "replicated"
+                return leaf("optimizer", name, suffix, value, None, value) | {kind: True}
+            per_element = _state.is_per_element(key, value, param, held)
+            if dtensors.parts_of(param) > 1:
+                _check_state_joinable(name, key, local, per_element and name not in ungatherable)
             if name in ungatherable:
                 return {"value": value}
-            if _state.is_per_element(key, value, param, held):
-                return leaf("optimizer", name, f"/{key}", value, held) | {"per_element": True}
+            if per_element:
+                return leaf("optimizer", name, suffix, value, held, param) | {"per_element": True}
             if torch.is_tensor(value) and value.dim() == 0:
                 return {"value": value}
-            return leaf("optimizer", name, f"/{key}", value, None)
+            return leaf("optimizer", name, suffix, value, None, param)
 
         states = {n: {key: entry(n, key) for key in s} for n, (_, s, _) in self._state.items()}
         # A reader that does not know "held_by" must fail, and not start without that state.
@@ -206,7 +269,7 @@ class Contents:
         local = (n for n in params if self._keys[n] in varying or n in self._in_subgroups)
         optimizer = {"state": states, "unjoinable": ungatherable, "held_by": self._held_by}
         index = {
-            "model": {name: leaf("model", name, "", v, None) for name, v in self._model.items()},
+            "model": {name: leaf("model", name, "", v, None, v) for name, v in self._model.items()},
             "modules": self._modules,
             "rank_local": list(local),
             "optimizer": self._optimizer and self._optimizer | optimizer,

@@ -13,6 +13,7 @@ from gradbuf._comm import meet
 from gradbuf._ddp.wrapper import DistributedDataParallel, position_of
 from gradbuf._engine import owner_of
 from gradbuf._errors import cause_of
+from gradbuf._torch import dtensors
 
 AXES = ("pipeline", "tensor", "expert")
 _Value = TypeVar("_Value")
@@ -61,9 +62,20 @@ class CheckpointGroup:
         # Both have only the axes along which the model is split.
         self.sizes = {axis: size for axis, (_, size) in axes.items() if size > 1}
         self.coordinates = {axis: axes[axis][0] for axis in self.sizes}
+        # This rank's index, and the size, of a tensor axis that those two leave out.
+        self.placed = (0, 1)
         accelerators = _devices.accelerators()
         devices = (tensor.device for tensor in model.parameters() if tensor.device in accelerators)
         self.device = next(devices, torch.device("cpu"))
+
+    def leave_tensor_axis_to_dtensors(self, model: nn.Module) -> None:
+        """Collective. Unless parameters are split by hand too, the tensor size may then change."""
+        params = list(model.parameters())
+        plain = [param for param in params if not dtensors.is_dtensor(param)]
+        marked = any(getattr(param, "tensor_model_parallel", False) for param in plain)
+        placed, by_hand = zip(*self.gather((len(plain) < len(params), marked)), strict=True)
+        if any(placed) and not any(by_hand) and "tensor" in self.sizes:
+            self.placed = self.coordinates.pop("tensor"), self.sizes.pop("tensor")
 
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.world

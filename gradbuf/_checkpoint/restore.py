@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from gradbuf._buffers import LocalTensor, Shard
+from gradbuf._buffers import LocalTensor, Region, Shard
 from gradbuf._checkpoint import contents, names
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.group import CheckpointGroup
-from gradbuf.optim import _fingerprint, _state, _whole_state
+from gradbuf._torch import dtensors
+from gradbuf.optim import _fingerprint, _split_state, _state, _whole_state
 from gradbuf.optim._interface import check_loadable, gradients_of
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class Restorer:
             if saved != ours:
                 raise ValueError(
                     f"the checkpoint was saved with {axis}={saved}, and this run has "
-                    f"{axis}={ours}. Only the number of data-parallel ranks may change. Wrap a "
+                    f"{axis}={ours}. Only the number of data-parallel ranks may change, and the "
+                    "tensor size if DTensors alone split the model. Wrap a "
                     "split model, with its parallel_groups, before you load it"
                 )
         same_world = len(manifest.ranks) == group.world
@@ -77,13 +79,14 @@ class Restorer:
         if "value" in leaf:
             return leaf["value"]
         shape, dtype = self._reader.describe(leaf["key"])
+        region = None if like is None else Region.of(f"'{leaf['key']}'", like)
         if like is not None and wanted is None:
             # torch's fused optimizers pair a parameter's elements with its state's by memory.
-            tensor = torch.empty_like(like, dtype=dtype, device="cpu")
+            tensor = torch.empty_like(dtensors.local_of(like), dtype=dtype, device="cpu")
         else:
             shape = shape if wanted is None else torch.Size([wanted.numel])
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        self._tensors[leaf["key"]] = LocalTensor(tensor, wanted)
+        self._tensors[leaf["key"]] = LocalTensor(tensor, wanted, region)
         return tensor
 
     def _plan_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Shard | None) -> Any:
@@ -91,6 +94,17 @@ class Restorer:
         if "value" in leaf:
             return leaf["value"]
         key, per_element = leaf["key"], leaf.get("per_element")
+        if leaf.get("replicated") and dtensors.is_dtensor(param):
+            whole = self._plan_leaf(leaf)
+            self._reader.fill({key: self._tensors.pop(key)})
+            return dtensors.replicated_beside(whole, param)
+        if dtensors.parts_of(param) > 1:
+            if self._reader.is_bytes(key) or not per_element:
+                raise ValueError(
+                    f"the checkpoint's '{key}' is not one plain value for each element, so it "
+                    "cannot be split as its parameter is"
+                )
+            return self._plan_leaf(leaf, param, wanted)
         data: bytes | None = None
         if self._reader.is_bytes(key):
             data = self._reader.read_bytes(key)
@@ -105,7 +119,9 @@ class Restorer:
             return value
         if wanted is not None:
             return wanted.cut(value).clone()
-        return torch.empty_like(param, dtype=value.dtype, device="cpu").copy_(value)
+        return torch.empty_like(dtensors.local_of(param), dtype=value.dtype, device="cpu").copy_(
+            value
+        )
 
     def _plan_model(self, model: nn.Module) -> None:
         # The model's own dict, since that can carry each module's version.
@@ -119,12 +135,16 @@ class Restorer:
             if "key" in leaf and torch.is_tensor(ours) and not key.endswith("_extra_state"):
                 shape, dtype = self._reader.describe(leaf["key"])
                 # A module may resize its buffers as it loads them.
-                if dtype != ours.dtype or (shape != ours.shape and isinstance(ours, nn.Parameter)):
+                fixed = isinstance(ours, nn.Parameter) or dtensors.is_dtensor(ours)
+                if dtype != ours.dtype or (shape != ours.shape and fixed):
                     raise ValueError(
                         f"'{name}' is {dtype} of shape {tuple(shape)} in the checkpoint, and "
                         f"{ours.dtype} of shape {tuple(ours.shape)} in the model"
                     )
-            self.model_state[key] = self._plan_leaf(leaf)
+            if dtensors.is_dtensor(ours):
+                self.model_state[key] = dtensors.placed_like(self._plan_leaf(leaf, ours), ours)
+            else:
+                self.model_state[key] = self._plan_leaf(leaf)
 
     def _plan_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved = self._index["optimizer"]
@@ -144,7 +164,7 @@ class Restorer:
             for param, name, index in zip(group["params"], own, indices, strict=True):
                 local = ours.binding.local_params.get(id(param)) if ours else None
                 wanted = None if local is None else local.shard
-                self._check_same_shard(name, wanted)
+                self._check_same_shard(name, param, wanted)
                 if local is not None and local.elsewhere:
                     if name in saved["state"]:
                         states[index] = _whole_state.note_of(local)
@@ -155,7 +175,8 @@ class Restorer:
                     if ours or key != _state.MASTER
                 }
                 if state:
-                    states[index] = _state.with_shard_keys(state, param, wanted)
+                    state = _state.with_shard_keys(state, param, wanted)
+                    states[index] = _split_state.exported(state, param)
         self.optimizer_state = {"state": states, "param_groups": groups}
         if gradients_of(optimizer):
             check_loadable(optimizer, self.optimizer_state)
@@ -165,9 +186,10 @@ class Restorer:
         index = self._index if holder is None else self._index_of(holder)
         return index["optimizer"]["state"].get(name, {})
 
-    def _check_same_shard(self, name: str, wanted: Shard | None) -> None:
+    def _check_same_shard(self, name: str, param: torch.Tensor, wanted: Shard | None) -> None:
         saved = self._index["optimizer"].get("unjoinable", {}).get(name)
-        if saved not in (None, wanted and (wanted.order, wanted.start, wanted.stop)):
+        ours = wanted and (wanted.order, wanted.start, wanted.stop)
+        if saved is not None and (saved != ours or dtensors.parts_of(param) > 1):
             raise ValueError(
                 f"the optimizer's state of '{name}' is not one value for each element, so its "
                 "slices cannot be cut anew. Load it with shard=True, and with the ranks and the "

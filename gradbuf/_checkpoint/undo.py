@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradbuf._torch.dtensors import is_dtensor, local_of, placed_like
 from gradbuf.optim import _state
 from gradbuf.optim._interface import gradients_of, undone_on_error
 
@@ -16,7 +17,12 @@ from gradbuf.optim._interface import gradients_of, undone_on_error
 def of_model(model: nn.Module) -> Iterator[None]:
     before = model.state_dict()
     for key, value in before.items():
-        before[key] = value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+        if is_dtensor(value):
+            before[key] = placed_like(local_of(value).to("cpu", copy=True), value)
+        elif torch.is_tensor(value):
+            before[key] = value.to("cpu", copy=True)
+        else:
+            before[key] = copy.deepcopy(value)
     try:
         yield
     except BaseException:
@@ -46,7 +52,7 @@ def _reachable(optimizer: torch.optim.Optimizer) -> list[Any]:
             found[id(value)] = value
             pending += value.values() if isinstance(value, dict) else value
         elif isinstance(value, torch.Tensor):
-            found[id(value)] = value
+            found[id(value)] = local_of(value)
     return list(found.values())
 
 

@@ -82,6 +82,8 @@ class ModelPosition:
     expert: tuple[int, int] = (0, 1)
     other_parts: tuple[dist.ProcessGroup, ...] | None = None
     """The groups that lead to the rest of the model. None unless the user has described them."""
+    inferred: bool = False
+    """Whether a mesh has described them in the user's place, and so may have left some out."""
 
     @property
     def parts(self) -> int:

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from gradbuf import _torch
 from gradbuf._buffers import BucketCaps, Inventory, Selection, all_names, names_of
 from gradbuf._comm import CommHook, Hook, ModelPosition, ParallelGroups, meet, position_in
-from gradbuf._ddp import arguments
+from gradbuf._ddp import arguments, meshes
 from gradbuf._ddp.join import GradbufJoinHook, check_can_join, throws_early
 from gradbuf._engine import EngineGroup, Report, Settings, creation, finish, make_report
 from gradbuf._errors import as_flag
@@ -124,7 +124,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self.module = module
             self.parameters_to_ignore = ignored = arguments.ignored_names(module, ignored_params)
             self._direct_names = names_of(module, direct_grad_params, "direct_grad_params")
-            position = position_in(parallel_groups, self.process_group)
+            position = meshes.position_among(
+                {name: param for name, param in module.named_parameters() if name not in ignored},
+                position_in(parallel_groups, self.process_group),
+                parallel_groups is not None,
+                self.process_group,
+                device_mesh,
+            )
             self._expert_names = arguments.resolve_experts(
                 module, expert_params, ignored, parallel_groups, self.process_group
             )
@@ -166,7 +172,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _take_inventory(self, experts: bool = False) -> Inventory:
         others = all_names(self.module) - self._expert_names if experts else self._expert_names
-        return Inventory(self.module, self.parameters_to_ignore | others, self._direct_names)
+        ignored = self.parameters_to_ignore | others
+        return Inventory(self.module, ignored, self._direct_names, takes_dtensors=True)
 
     def _start(self, prepare: creation.Prepare, call: str) -> None:
         group = creation.create(self, prepare, self.process_group, call)

@@ -39,14 +39,14 @@ def _superseded_by(inventory: Inventory) -> set[Engine]:
     """Returns the engines whose whole model is being wrapped again."""
 
     def earlier() -> dict[Engine, bool]:
-        found = {main_grad_owner(entry.param) for entry in inventory.entries}
+        found = {main_grad_owner(entry.outer) for entry in inventory.entries}
         return {engine: inventory.covers(engine.inventory) for engine in found if engine}
 
     if not all(earlier().values()):
         gc.collect()
     covered = {engine for engine, whole in earlier().items() if whole}
     for entry in inventory.entries:
-        if entry.param.requires_grad and main_grad_owner(entry.param) not in (None, *covered):
+        if entry.param.requires_grad and main_grad_owner(entry.outer) not in (None, *covered):
             raise shared_error(entry)
     return covered
 

@@ -25,6 +25,7 @@ from gradbuf._engine import registry
 from gradbuf._engine.callbacks import ReducerCallbacks
 from gradbuf._engine.group import EngineGroup
 from gradbuf._engine.history import StepHistory
+from gradbuf._torch import dtensors
 from gradbuf.kernels import grad_kernel
 
 
@@ -104,7 +105,7 @@ class Engine:
         self._pid = os.getpid()
 
         entries = inventory.entries
-        self.slots = {id(entry.param): slot for slot, entry in enumerate(entries)}
+        self.slots = {id(entry.outer): slot for slot, entry in enumerate(entries)}
         # Experts see the tokens of all data-parallel ranks.
         self.data_size = comm.world * (settings.position.expert[1] if settings.experts else 1)
         layout = settings.layout or DefaultLayout(
@@ -124,6 +125,9 @@ class Engine:
             self.grad_kernel.kernel,
             ReducerCallbacks(self),
         )
+        if by_slot := inventory.stand_ins.by_slot:
+            outers: dict[int, torch.Tensor] = {slot: s.outer for slot, s in by_slot.items()}
+            self.reducer.set_outer_params(outers, inventory.stand_ins)
         self.steps = StepHistory(self.reducer, self.slots)
         kind = StagedBuffer if settings.shard_grads else GradBuffer
         self.buffer = kind(inventory, self.reducer, layout, comm)
@@ -151,7 +155,8 @@ class Engine:
             if weights is not None:
                 weights.await_gathers()
         finally:
-            self.buffer.release()
+            with self.inventory.stand_ins.releasing():
+                self.buffer.release()
 
     def shard_gradients(self) -> None:
         """Collective. From now on buckets are reduce-scattered."""
@@ -179,8 +184,9 @@ class Engine:
         stepped = self.steps.on_present_gradients()
         used = {id(param) for o in stepped for param in registry.params_of(o)}
         for slot, entry in enumerate(self.inventory.entries):
-            if (grad := None if id(entry.param) in used else entry.param.grad) is None:
+            if id(entry.outer) in used or entry.outer.grad is None:
                 continue
+            grad = dtensors.local_of(entry.outer.grad)
             if (
                 self.buffer.is_nonzero(slot)
                 if isinstance(grad, ShardedGrad)
@@ -194,7 +200,7 @@ class Engine:
 
     def broadcast_state(self, root: int, with_buffers: bool) -> None:
         buffers = self.inventory.buffer_tensors().values() if with_buffers else ()
-        self.comm.broadcast([*self.inventory.params.values(), *buffers], root)
+        self.comm.broadcast([*self.inventory.plain_params().values(), *buffers], root)
 
     @property
     def joining(self) -> bool:
@@ -213,9 +219,9 @@ class Engine:
             entry.check_trainable()
             if entry.direct and self.settings.publishes_grad:
                 entry.check_gradient_comes_in_time()
-            if registry.main_grad_owner(entry.param):
+            if registry.main_grad_owner(entry.outer):
                 raise shared_error(entry)
         self.buffer.allocate(slots)
         if self.settings.fp32_grads:
             self.buffer.use_fp32_grads(slots)
-        registry.claim(self, (entry.param for entry in entries))
+        registry.claim(self, (entry.outer for entry in entries))

@@ -38,7 +38,7 @@ def claim(engine: Engine, params: Iterable[torch.Tensor]) -> None:
 def remove(engine: Engine) -> None:
     _engines.remove(engine)
     for entry in engine.buffer.allocated:
-        _owners.pop(id(entry.param), None)
+        _owners.pop(id(entry.outer), None)
     note_change()
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from gradbuf import _C
 from gradbuf._engine.engine import Engine
+from gradbuf._torch import dtensors
 
 _MIB = 2**20
 
@@ -91,7 +92,8 @@ def make_report(engines: Sequence[Engine]) -> Report:
     buckets: list[BucketReport] = []
     for engine, record in records.items():
         buckets.extend(_buckets(engine, record, first=len(buckets)))
-    grads = ((e.buffer, entry.param.grad) for e in engines for entry in e.buffer.allocated)
+    shown = ((e.buffer, entry.outer.grad) for e in engines for entry in e.buffer.allocated)
+    grads = ((buffer, dtensors.local_of(grad)) for buffer, grad in shown if grad is not None)
     return Report(
         kernel=engines[0].grad_kernel.name,
         world_size=engines[0].comm.world,
@@ -103,5 +105,5 @@ def make_report(engines: Sequence[Engine]) -> Report:
         kernel_launches=sum(record.launches for record in records.values()),
         collectives=sum(record.collectives for record in records.values()),
         buffer_bytes=sum(segment.nbytes for e in engines for segment in e.buffer.segments),
-        cast_bytes=sum(g.nbytes for buffer, g in grads if g is not None and not buffer.holds(g)),
+        cast_bytes=sum(g.nbytes for buffer, g in grads if not buffer.holds(g)),
     )

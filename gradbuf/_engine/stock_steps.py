@@ -15,6 +15,7 @@ from gradbuf._buffers import ShardedGrad
 from gradbuf._engine.engine import Engine
 from gradbuf._engine.group import finish
 from gradbuf._engine.registry import binding_of, main_grad_owner, owner_of, params_of
+from gradbuf._torch import dtensors
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,7 +31,9 @@ def _engines(optimizer: Optimizer) -> list[Engine]:
 
 def _check_can_read(optimizer: Optimizer) -> None:
     """Before the step, which may decay the weights before it reads a gradient."""
-    if any(isinstance(param.grad, ShardedGrad) for param in params_of(optimizer)):
+    if any(
+        isinstance(dtensors.local_of(param.grad), ShardedGrad) for param in params_of(optimizer)
+    ):
         raise RuntimeError(
             f"gradbuf: {type(optimizer).__name__} needs whole gradients, and with shard_grads=True "
             "each rank has only a shard. Use gradbuf.optim.AdamW(..., shard=True), or "

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from gradbuf import _torch
 from gradbuf._engine import Engine, owner_of
+from gradbuf._torch import dtensors
 from gradbuf.kernels.decision_reference import Outcome, clip_factor
 from gradbuf.optim._interface import StepGradients, gradients_of
 
@@ -72,7 +73,7 @@ def _true_gradients(
         if param.grad is not None and engine is not None and engine.reducer.sharded:
             found[engine].append(engine.buffer.owned[engine.slots[id(param)]].data)
         elif param.grad is not None:
-            found[None].append(param.grad)
+            found[None].append(dtensors.local_of(param.grad))
     return found
 
 

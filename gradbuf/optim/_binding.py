@@ -19,6 +19,7 @@ from gradbuf import _devices
 from gradbuf._buffers import Shard, check_unshared_memory
 from gradbuf._engine import Engine, registry
 from gradbuf._errors import as_flag, warn
+from gradbuf._torch import dtensors
 from gradbuf.optim import _fingerprint, _inner, _state, _whole_state
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam
@@ -51,6 +52,8 @@ def own_norm_weight(engine: Engine, param: torch.Tensor) -> float:
     """With it, the ranks of a pipeline stage count each of the parameter's elements once."""
     position = engine.settings.position
     copies = 1 if engine.reducer.sharded else engine.comm.world
+    if dtensors.is_dtensor(param):
+        return dtensors.parts_of(param) / copies / position.tensor[1]
     split = getattr(param, "tensor_model_parallel", False)
     return 1 / copies / (1 if split else position.tensor[1])
 
@@ -235,7 +238,8 @@ class Binding:
                 self._agree(engine, describe_options())
         for engine in used:
             self._check_fits(engine)
-        named = [pair for engine in used for pair in self._named(engine)]
+        self._check_shards_suffice()
+        named = [(n, dtensors.local_of(p)) for engine in used for n, p in self._named(engine)]
         check_unshared_memory(named, {id(param) for _, param in named})
         self.local_params, self._work = {}, None
         for engine in used:
@@ -265,11 +269,24 @@ class Binding:
                 slots.update(engine.slots[id(p)] for p in params if registry.owner_of(p) is engine)
         return frozenset(slots)
 
+    def _check_shards_suffice(self) -> None:
+        """An inner optimizer sees a DTensor's local shard, and would take it for the whole."""
+        for inner, group in zip(self._group_owners, self.optimizer.param_groups, strict=False):
+            whole = _inner.needs_whole_tensors(inner, self.options.elementwise)
+            for param in group["params"] if whole else ():
+                if dtensors.parts_of(param) > 1 and (engine := registry.owner_of(param)):
+                    raise ValueError(
+                        f"gradbuf: '{_name_in(engine, param)}' is a DTensor that is split over the "
+                        f"tensor ranks, and {type(inner).__name__} needs whole tensors. Give it to "
+                        "an optimizer that treats each element by itself, such as AdamW. If "
+                        "gradbuf does not know that one does, pass elementwise=True."
+                    )
+
     def _add_local_params(self, engine: Engine, whole: frozenset[int]) -> None:
         buffer, mine = engine.buffer, {id(param) for _, param in self._named(engine)}
         for bucket, layout in enumerate(buffer.buckets):
             for slot, offset in zip(layout.slots, layout.offsets, strict=True):
-                if id(param := engine.inventory.entries[slot].param) in mine:
+                if id(param := engine.inventory.entries[slot].outer) in mine:
                     buffer.use_fp32_grads([slot])
                     shard, weight = buffer.shards.get(slot), _norm_weight(engine, param)
                     holder = None
@@ -290,17 +307,20 @@ class Binding:
     def _warn_if_the_model_may_be_split(self) -> None:
         comm = self.widest.comm
         world = 1 if comm.parent() is None else dist.get_world_size()
-        if comm.world < world and self.widest.settings.position.other_parts is None:
+        position = self.widest.settings.position
+        known = comm.world * (position.parts if position.inferred else 1)
+        if known < world and (position.other_parts is None or position.inferred):
+            holders = "and the DTensors' mesh have" if position.inferred else "has"
             warn(
-                f"the wrapper's group has {comm.world} of the {world} ranks, and the "
+                f"the wrapper's group {holders} {known} of the {world} ranks, and the "
                 "optimizer's norm, clipping and skips cover only what those hold. Say where the "
                 "rest of the model is: wrap it with parallel_groups=gradbuf.ParallelGroups("
                 "data=..., tensor=..., pipeline=...), or with data= alone if it is whole."
             )
 
     def _warn_if_no_part_is_marked(self) -> None:
-        params = (entry.param for engine in self.engines for entry in engine.inventory.entries)
-        marked = (hasattr(param, "tensor_model_parallel") for param in params)
+        params = (entry.outer for engine in self.engines for entry in engine.inventory.entries)
+        marked = (hasattr(p, "tensor_model_parallel") or dtensors.is_dtensor(p) for p in params)
         if self.widest.settings.position.tensor[1] > 1 and not any(marked):
             warn(
                 "the model has a tensor group, but no parameter says whether it is "

@@ -15,7 +15,7 @@ import torch
 from torch import optim
 from torch.optim import Optimizer
 
-from gradbuf._torch import TorchDispatchMode, schema_of, storage_id, tree_leaves
+from gradbuf._torch import TorchDispatchMode, dtensors, schema_of, storage_id, tree_leaves
 from gradbuf.optim._state import State, is_opaque
 
 Scope = Callable[[], contextlib.AbstractContextManager[None]]
@@ -122,7 +122,9 @@ class MasterProxy:
         elif self.grad is not None and self.param.grad_dtype in (None, self.grad.dtype):
             self.grad.copy_(self.final_grad)
         else:
-            self.param.grad = self.final_grad.to(self.param.grad_dtype)
+            grad = self.final_grad.to(self.param.grad_dtype)
+            placed = dtensors.is_dtensor(self.param)
+            self.param.grad = dtensors.placed_like(grad, self.param) if placed else grad
 
 
 def end_proxies(proxies: list[MasterProxy], optimizers: Iterable[torch.optim.Optimizer]) -> None:

@@ -15,9 +15,10 @@ from torch import optim
 
 from gradbuf import _torch
 from gradbuf._torch import tree_leaves, tree_map
+from gradbuf._torch.dtensors import local_of
 from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.kernels.reference import Op
-from gradbuf.optim import _fingerprint, _inner, _moments, _state, _whole_state
+from gradbuf.optim import _fingerprint, _inner, _moments, _split_state, _state, _whole_state
 from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
 from gradbuf.optim._decision import Tokens
@@ -115,6 +116,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             on_device = self._counters_on_device(group)
             for param in group["params"]:
                 if state := inner.state.get(param):
+                    state = _split_state.imported("a parameter", state, param)
                     converted = _state.converted(state, param, None, None, on_device, to_fp32=True)
                     self.state[param] = converted
         self._claim_inners()
@@ -384,7 +386,8 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             param = proxy.param
             if param.dtype in _NARROW:
                 self.state[param][_state.MASTER] = proxy.master
-                (local_params[param].weight if param in local_params else param).copy_(proxy.master)
+                local = local_params.get(param)
+                (local_of(param) if local is None else local.weight).copy_(proxy.master)
         torch.autograd.graph.increment_version([proxy.param for proxy in written])
         changed = [local_params[p.param] for p in written if p.param in local_params]
         # A rank that holds no part of a tensor cannot see whether the method writes to it.
@@ -407,10 +410,10 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if local is None:
             _whole_state.check_is_here("a parameter that is not wrapped", state)
             _state.check_shard("a parameter that is not wrapped", self._held_of(param), None)
-        master = weight = (param if local is None else local.weight).detach()
+        master = weight = (local_of(param) if local is None else local.weight).detach()
         if weight.dtype in _NARROW and _state.MASTER in state:
             master = state[_state.MASTER].copy_(_state.merged(state[_state.MASTER], weight))
         elif weight.dtype in _NARROW:
             master = master.float()
-        grad = param.grad if param.grad is None or local is None else local.grad
+        grad = local_of(param.grad) if param.grad is None or local is None else local.grad
         return self._proxy(param, master, None if grad is None else grad.data.to(master))

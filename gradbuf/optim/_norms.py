@@ -90,7 +90,7 @@ class ParamNorms:
             self._cells = {label: cell for cell, label in enumerate(everyones, _FIRST)}
             self._agreed_for = list(labels.values())
         self._places = {
-            id(entry.param): self._cells[label]
+            id(entry.outer): self._cells[label]
             for engine, own in labels.items()
             for entry, label in zip(engine.inventory.entries, own, strict=True)
         }

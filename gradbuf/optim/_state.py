@@ -14,6 +14,7 @@ from gradbuf import _C
 from gradbuf._buffers import Shard, is_dense
 from gradbuf._engine import Engine
 from gradbuf._torch import map_plain_tensors, tree_leaves, tree_map_only
+from gradbuf._torch.dtensors import local_of
 from gradbuf.kernels.grad_kernel import DTYPES
 
 State = dict[Any, Any]
@@ -51,6 +52,11 @@ class LocalParam:
         return self.engine.inventory.entries[self.slot].name
 
     @property
+    def plain(self) -> torch.Tensor:
+        """The parameter or, for a DTensor, its stand-in."""
+        return self.engine.inventory.entries[self.slot].param
+
+    @property
     def grad(self) -> torch.Tensor:
         buffer = self.engine.buffer
         if self.holder == self.engine.comm.rank:
@@ -61,7 +67,7 @@ class LocalParam:
     def weight(self) -> torch.Tensor:
         weights = self.engine.weights
         if weights is None or self.holder == self.engine.comm.rank:
-            return self.param
+            return self.plain
         return weights.owned[self.slot]
 
 
@@ -109,7 +115,7 @@ def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
         return key, None
     key, start, stop, order = match.groups()
     dims = tuple(int(dim) for dim in order.split(",") if dim)
-    return key, Shard(tuple(param.shape), dims, int(start), int(stop))
+    return key, Shard(tuple(local_of(param).shape), dims, int(start), int(stop))
 
 
 def without_whole_twins(state: State, param: torch.Tensor) -> State:
@@ -153,7 +159,7 @@ def outline(state: State, param: torch.Tensor, held: Shard | None) -> list[str]:
 
 
 def is_per_element(key: object, value: object, param: torch.Tensor, held: Shard | None) -> bool:
-    shape = param.shape if held is None else (held.numel,)
+    shape = local_of(param).shape if held is None else (held.numel,)
     return torch.is_tensor(value) and value.shape == shape and not _is_counter(key, value)
 
 
@@ -221,6 +227,7 @@ def converted(
 
     `to_fp32` is for state that was not made for a master, and so has the weight's dtype.
     """
+    param = local_of(param)
 
     def convert(tensor: torch.Tensor, copy: bool = copy) -> torch.Tensor:
         dtype = torch.float32 if to_fp32 and tensor.is_floating_point() else tensor.dtype
@@ -247,7 +254,7 @@ def converted(
 
 def merged(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """The master, except where the weight has been loaded or edited since. Those elements win."""
-    weight = weight.detach().to(master.device)
+    weight = local_of(weight).detach().to(master.device)
     return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 

@@ -20,7 +20,16 @@ from gradbuf._comm import Rendezvous, meet
 from gradbuf._engine import Engine
 from gradbuf._errors import warn
 from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
-from gradbuf.optim import _dcp_shards, _fingerprint, _inner, _old_shards, _state, _whole_state
+from gradbuf._torch.dtensors import local_of
+from gradbuf.optim import (
+    _dcp_shards,
+    _fingerprint,
+    _inner,
+    _old_shards,
+    _split_state,
+    _state,
+    _whole_state,
+)
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
@@ -95,9 +104,10 @@ class StoredOptimizer(torch.optim.Optimizer):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
                 held = self._binding.held.get(param)
-                saved["state"][index] = _state.with_shard_keys(state | step, param, held)
+                state = _state.with_shard_keys(state | step, param, held)
+                saved["state"][index] = _split_state.exported(state, param)
                 if held is not None:
-                    _dcp_shards.allow_other_cuts(saved["state"][index], param.numel())
+                    _dcp_shards.allow_other_cuts(saved["state"][index], local_of(param).numel())
         saved["param_groups"][0][_state.EXTRAS] = {
             "version": _state.VERSION,
             "scaler": self._gradients.scale.saved(),
@@ -148,8 +158,9 @@ class StoredOptimizer(torch.optim.Optimizer):
                         _whole_state.check_is_here(f"'{local.name}'", state)
 
     def full_state_dict(self, *, masters: bool = True) -> dict[str, Any]:
-        """A copy of the whole state on the CPU, on every rank. Collective with shard=True.
+        """A copy of the whole state on the CPU, on every rank.
 
+        Collective with shard=True, and for DTensors, whose state is that of the unsplit model.
         Without `masters` it holds nothing that an optimizer of torch's would carry along unused.
         """
         self._gradients.bind()
@@ -159,7 +170,10 @@ class StoredOptimizer(torch.optim.Optimizer):
         self._agree_to_gather()
         to_cpu = functools.partial(_state.moved, device="cpu", copy=True)
         for index, param in enumerate(self._binding.params()):
-            state, held = _state.with_plain_keys(saved["state"].pop(index, {}), param)
+            state = _split_state.imported(
+                f"parameter {index}", saved["state"].pop(index, {}), param
+            )
+            state, held = _state.with_plain_keys(state, param)
             local = self._binding.local_params.get(id(param))
             if local is not None and local.holder is not None:
                 state = _whole_state.broadcast(state, local.holder, local.engine, "cpu")
@@ -173,6 +187,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                     value = _state.gathered(value, held, engine)
                 if key == _state.MASTER:
                     value = _state.merged(value, param)
+                value = _split_state.joined(key, value, param)
                 whole[key] = tree_map_only(torch.Tensor, to_cpu, value)
             if whole:
                 saved["state"][index] = whole
@@ -335,6 +350,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                         continue
                     if local is not None or not self._gradients.sharded:
                         _whole_state.check_is_here(name, state)
+                    state = _split_state.imported(name, state, param)
                     if merged_by_torch:
                         # torch has merged in whole entries of ours, from before the load.
                         state = _state.without_whole_twins(state, param)
@@ -345,7 +361,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                         _state.check_shard(name, held, local.shard)
                         if held != local.shard:
                             _state.check_cuttable(name, state)
-                    shape = tuple(param.shape) if held is None else (held.numel,)
+                    shape = tuple(local_of(param).shape) if held is None else (held.numel,)
                     self._check_state(name, state, shape)
                     found.append((param, group, state, held))
         return found

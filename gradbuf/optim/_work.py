@@ -28,6 +28,7 @@ class Work:
         self.items = items
         self.local_params = [item.local for item in items]
         self.params = [local.param for local in self.local_params]
+        self._plain = [local.plain for local in self.local_params]
         self.norm_weights = [local.norm_weight for local in self.local_params]
         self.positions = [item.position for item in items]
         self._slots = [(local.engine.buffer, local.slot) for local in self.local_params]
@@ -46,7 +47,7 @@ class Work:
 
     def weights(self) -> list[torch.Tensor]:
         if all(engine.weights is None for engine in self._engines):
-            return list(self.params)
+            return list(self._plain)
         return [local.weight for local in self.local_params]
 
     @functools.cached_property

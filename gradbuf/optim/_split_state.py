@@ -1,0 +1,75 @@
+"""The state of a DTensor parameter. In the optimizer it is plain, and has the local shard's shape.
+
+Outside, nothing may take it for another tensor rank's. So in a state_dict() it is a DTensor, as in
+torch's optimizers, or a flat slice whose key names the local shard: "exp_avg#1of2by0@64:128@0,1".
+"""
+
+from typing import Any
+
+import torch
+
+from gradbuf._buffers import Region
+from gradbuf._torch import dtensors
+from gradbuf.optim import _state
+from gradbuf.optim._state import SHARD_KEY, State
+
+
+def _tag(param: torch.Tensor) -> str:
+    return f"#{part}" if (part := dtensors.describe_part(param)) else ""
+
+
+def exported(state: State, param: torch.Tensor) -> State:
+    """Takes the result of with_shard_keys(). It copies nothing."""
+    if not dtensors.is_dtensor(param):
+        return state
+    result = {}
+    for key, value in state.items():
+        if match := SHARD_KEY.fullmatch(str(key)):
+            key = match[1] + _tag(param) + key[match.end(1) :]
+        elif _state.is_per_element(key, value, param, None) and not _state.is_opaque(value):
+            value = dtensors.placed_like(value.detach(), param)
+        result[key] = value
+    return result
+
+
+def _untagged(name: str, key: Any, param: torch.Tensor) -> Any:
+    if not (match := SHARD_KEY.fullmatch(str(key))):
+        return key
+    entry, tag = match[1].partition("#")[0], _tag(param)
+    if match[1] != entry + tag:
+        raise ValueError(
+            f"gradbuf: the saved {key} of {name} is a slice of another tensor rank's shard, or was "
+            "split in another way. gradbuf.save_checkpoint() and load_checkpoint() move state "
+            "between ranks and layouts."
+        )
+    return entry + key[match.end(1) :]
+
+
+def _local_value(name: str, key: Any, value: Any, param: torch.Tensor) -> Any:
+    if dtensors.is_dtensor(value):
+        if dtensors.describe_part(value) != dtensors.describe_part(param):
+            raise ValueError(
+                f"gradbuf: the saved {key} of {name} is a DTensor that is not split as the "
+                "parameter is. Load a full_state_dict(), or use gradbuf.load_checkpoint()."
+            )
+        return dtensors.local_of(value)
+    if torch.is_tensor(value) and value.shape == param.shape and not SHARD_KEY.fullmatch(str(key)):
+        if (region := Region.of(name, param)) is not None:
+            _state.check_cuttable(name, {key: value})
+            return region.cut(value)
+    return value
+
+
+def imported(name: str, state: State, param: torch.Tensor) -> State:
+    """Takes the result of exported(), or the state of the unsplit parameter. Not collective."""
+    return {
+        _untagged(name, key, param): _local_value(name, key, value, param)
+        for key, value in state.items()
+    }
+
+
+def joined(key: object, value: Any, param: torch.Tensor) -> Any:
+    """Collective over the mesh. The entry as the unsplit parameter would have it."""
+    if dtensors.parts_of(param) == 1 or not _state.is_per_element(key, value, param, None):
+        return value
+    return dtensors.placed_like(value.detach().to(param.device).contiguous(), param).full_tensor()
