@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from gradbuf import _C
 from gradbuf._torch import dtensors
 
 
@@ -26,6 +29,26 @@ class StandIn:
             self.plain.grad_dtype = outer.grad_dtype
         # The id and the version of `outer.grad` when the two last agreed.
         self._seen = (0, 0)
+        self._hook: RemovableHandle | None = None
+
+    def hook_outer(self) -> None:
+        """Has autograd give each gradient the parameter's placements, as by summing a Partial one.
+
+        The ranks of a mesh run their graphs in one order. Left to a later `grad += new`, the sums
+        would come in the caller's order, and torch's zero-bubble schedules take theirs from a set.
+        """
+        mesh, placements = dtensors.mesh_of(self.outer), dtensors.placements_of(self.outer)
+
+        @unserializable_hook
+        def place(grad: Any) -> Any:
+            if dtensors.is_dtensor(grad) and grad.placements != placements:
+                return grad.redistribute(mesh, placements)
+            return None
+
+        # A frozen parameter takes no hook, and keeps one that it has.
+        trainable = self.outer.requires_grad
+        self._hook = self.outer.requires_grad_().register_hook(place)
+        self.outer.requires_grad_(trainable)
 
     def move_outer(self) -> None:
         """Call when `plain` has been given other memory."""
@@ -85,7 +108,7 @@ class StandIn:
         self._note(self.outer.grad)
 
     def pass_gradient_in(self) -> None:
-        """Collective over the mesh for a Partial gradient, whose ranks all run the same graph."""
+        """Call while `outer.grad` has only what AccumulateGrad has just stored."""
         grad = self.outer.grad
         # An alias, so that the slot sees that the memory has other users before it writes there.
         self.plain.grad = None if grad is None else self._shard_of(grad).detach()
@@ -93,6 +116,8 @@ class StandIn:
     @contextlib.contextmanager
     def releasing(self) -> Iterator[None]:
         """Around the buffer's release of `plain`. Not collective."""
+        if self._hook is not None:
+            self._hook.remove()
         ours = self._shows_plain_grad()
         grad, self.outer.grad = self.outer.grad, None
         if not ours:
@@ -111,6 +136,13 @@ class StandIns:
 
     def __init__(self, by_slot: dict[int, StandIn]) -> None:
         self.by_slot = by_slot
+
+    def attach_to(self, reducer: _C.Reducer) -> None:
+        """Before the reducer sets its own hooks."""
+        for stand_in in self.by_slot.values():
+            stand_in.hook_outer()
+        if self.by_slot:
+            reducer.set_outer_params({slot: s.outer for slot, s in self.by_slot.items()}, self)
 
     def read_outer_grads(self) -> None:
         for stand_in in self.by_slot.values():

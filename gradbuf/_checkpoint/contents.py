@@ -145,7 +145,7 @@ class Contents:
 
     def _is_ours_to_write(self, value: object) -> bool:
         """Tensor ranks cut a replica's state at different places, so only one may write it."""
-        if dtensors.is_dtensor(value):
+        if dtensors.is_dtensor(value) and dtensors.mesh_of(value).size() > 1:
             return dtensors.is_first_copy(value)
         owner = owner_of(value) if isinstance(value, nn.Parameter) else None
         return owner is None or self._group.placed[0] == 0

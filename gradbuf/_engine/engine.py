@@ -125,15 +125,13 @@ class Engine:
             self.grad_kernel.kernel,
             ReducerCallbacks(self),
         )
-        if by_slot := inventory.stand_ins.by_slot:
-            outers: dict[int, torch.Tensor] = {slot: s.outer for slot, s in by_slot.items()}
-            self.reducer.set_outer_params(outers, inventory.stand_ins)
         self.steps = StepHistory(self.reducer, self.slots)
         kind = StagedBuffer if settings.shard_grads else GradBuffer
         self.buffer = kind(inventory, self.reducer, layout, comm)
         self.sync_buffers(settings.sync_buffers)
         registry.add(self)
         try:
+            inventory.stand_ins.attach_to(self.reducer)
             self.allocate([slot for slot, entry in enumerate(entries) if entry.param.requires_grad])
             comm.sequencer.add(self.reducer)
             comm.sequencer.rehearse(self.reducer)

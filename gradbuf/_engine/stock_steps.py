@@ -1,10 +1,11 @@
 """Watches the optimizers that are not gradbuf's, so that none steps on unreduced gradients."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.optim import Optimizer
+import torch
+from torch.optim import Adafactor, Muon, Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -41,6 +42,18 @@ def _check_can_read(optimizer: Optimizer) -> None:
         )
 
 
+def check_unsplit(optimizer: Optimizer, params: Iterable[torch.Tensor], hint: str = "") -> None:
+    """For an optimizer that needs whole tensors."""
+    for param in params:
+        if dtensors.parts_of(param) > 1 and (engine := owner_of(param)):
+            raise ValueError(
+                f"gradbuf: '{engine.inventory.entries[engine.slots[id(param)]].name}' is a DTensor "
+                f"that is split over the tensor ranks, and {type(optimizer).__name__} needs whole "
+                "tensors. Give it to an optimizer that treats each element by itself, such as "
+                f"AdamW.{hint}"
+            )
+
+
 @_torch.disable_dynamo
 def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
     owing: list[Engine] = []
@@ -67,6 +80,9 @@ def _before_step(
 ) -> _Arguments | None:
     if not (engines := _engines(optimizer)):
         return None
+    if isinstance(optimizer, (Muon, Adafactor)):
+        # On a split DTensor, these raise or round otherwise than on the whole.
+        check_unsplit(optimizer, params_of(optimizer))
     # The first of `args` is the optimizer.
     closure: Callable[..., Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from gradbuf import _devices
 from gradbuf._buffers import Shard, check_unshared_memory
-from gradbuf._engine import Engine, registry
+from gradbuf._engine import Engine, registry, stock_steps
 from gradbuf._errors import as_flag, warn
 from gradbuf._torch import dtensors
 from gradbuf.optim import _fingerprint, _inner, _state, _whole_state
@@ -272,15 +272,10 @@ class Binding:
     def _check_shards_suffice(self) -> None:
         """An inner optimizer sees a DTensor's local shard, and would take it for the whole."""
         for inner, group in zip(self._group_owners, self.optimizer.param_groups, strict=False):
-            whole = _inner.needs_whole_tensors(inner, self.options.elementwise)
-            for param in group["params"] if whole else ():
-                if dtensors.parts_of(param) > 1 and (engine := registry.owner_of(param)):
-                    raise ValueError(
-                        f"gradbuf: '{_name_in(engine, param)}' is a DTensor that is split over the "
-                        f"tensor ranks, and {type(inner).__name__} needs whole tensors. Give it to "
-                        "an optimizer that treats each element by itself, such as AdamW. If "
-                        "gradbuf does not know that one does, pass elementwise=True."
-                    )
+            if _inner.needs_whole_tensors(inner, self.options.elementwise):
+                unknown = not _inner.needs_whole_tensors(inner, elementwise=True)
+                hint = " If this one does, pass elementwise=True." if unknown else ""
+                stock_steps.check_unsplit(inner, group["params"], hint)
 
     def _add_local_params(self, engine: Engine, whole: frozenset[int]) -> None:
         buffer, mine = engine.buffer, {id(param) for _, param in self._named(engine)}
