@@ -1,0 +1,134 @@
+"""A model with DTensor parameters resumes at any tensor size, as the unsplit one would go on."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support.placed_model import Net, Twins, mesh_of, whole
+from support.ranks import on_ranks
+from torch.distributed.checkpoint import state_dict as tools
+
+import gradbuf
+
+pytestmark = pytest.mark.cpu_only
+
+SIZES = {1: {"dp": 4}, 2: {"dp": 2, "tp": 2}, 4: {"dp": 1, "tp": 4}}
+
+
+def trained(tensor, mode, steps=2):
+    run = Twins(mesh_of(**SIZES[tensor]), mode)
+    run.train(steps)
+    return run
+
+
+def successor(run, tensor, mode):
+    """Its model and optimizer are new, and its twin is the one that has been trained."""
+    resumed = Twins(mesh_of(**SIZES[tensor]), mode)
+    resumed.twin, resumed.twins_optimizer = run.twin, run.twins_optimizer
+    return resumed
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ((2, "sharded"), (4, "ours")),
+        ((4, "stock"), (2, "shard_grads")),
+        ((2, "shard_grads"), (1, "stock")),
+        ((1, "sharded"), (2, "mixed sharded")),
+        ((2, "mixed"), (4, "stock")),
+    ],
+    ids=str,
+)
+def test_the_tensor_size_may_change(rank, tmp_path, before, after):
+    run = trained(*before)
+    gradbuf.save_checkpoint(tmp_path, run.model, run.optimizer, extra=rank.index)
+    resumed = successor(run, *after)
+    assert gradbuf.load_checkpoint(tmp_path, resumed.model, resumed.optimizer) == rank.index
+    resumed.assert_same_weights()
+    resumed.train()
+
+
+@on_ranks(4)
+def test_bf16_resumes_bit_for_bit_and_opens_in_one_process(rank, tmp_path):
+    def build():
+        run = Twins(mesh_of(dp=2, tp=2), "shard_grads", Net().bfloat16())
+        return run.model, run.optimizer
+
+    def train(model, optimizer):
+        for step in range(2):
+            model(
+                torch.randn(
+                    2, 4, 6, generator=torch.Generator().manual_seed(step + rank.index // 2)
+                ).bfloat16()
+            ).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [whole(param).clone() for param in model.parameters()]
+
+    first, second, unsplit = build(), build(), Net().bfloat16()
+    saved = train(*first)
+    gradbuf.save_checkpoint(tmp_path, *first)
+    gradbuf.load_checkpoint(tmp_path, *second)
+    torch.testing.assert_close(train(*second), train(*first), rtol=0, atol=0)
+    alone = mesh_of(dp=1, tp=4).get_group("dp")
+    gradbuf.load_checkpoint(tmp_path, unsplit, process_group=alone)
+    torch.testing.assert_close(list(unsplit.parameters()), saved, rtol=0, atol=0)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("mode", ["stock", "sharded"])
+def test_a_failed_load_changes_nothing(rank, tmp_path, mode):
+    run = trained(2, mode, steps=1)
+    gradbuf.save_checkpoint(tmp_path, run.model, run.optimizer)
+    run.train(1)
+    hook = run.optimizer.register_load_state_dict_post_hook(lambda _: 1 / rank.index)
+    with pytest.raises(RuntimeError, match="Nothing was loaded"):
+        gradbuf.load_checkpoint(tmp_path, run.model, run.optimizer)
+    hook.remove()
+    run.train(1)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("mode", ["ours", "mixed sharded"])
+def test_the_optimizers_own_state_dicts(rank, mode):
+    run = trained(2, mode)
+    full = run.optimizer.full_state_dict()
+    torch.testing.assert_close(full["state"], run.twins_optimizer.state_dict()["state"])
+    own = copy.deepcopy(run.optimizer.state_dict())
+    for tensor, saved in ((2, own), (4, full)):
+        resumed = successor(run, tensor, mode)
+        resumed.optimizer.load_state_dict(saved)
+        torch.testing.assert_close(resumed.optimizer.full_state_dict()["state"], full["state"])
+    with pytest.raises(ValueError, match=r"not split as|another tensor rank"):
+        resumed.optimizer.load_state_dict({**own, "state": {4: own["state"][4]}})
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("mode", ["ours", "sharded"])
+def test_torchs_tools_keep_the_tensor_ranks_apart(rank, tmp_path, mode):
+    def state_of(run):
+        state = tools.get_optimizer_state_dict(run.model, run.optimizer)
+        # torch stores a DTensor's shard as one box, which a strided one is not.
+        return {name: own for name, own in state["state"].items() if "strided" not in name}
+
+    run, other = trained(2, mode), trained(2, mode, steps=1)
+    saved, loaded = state_of(run), state_of(other)
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dist.barrier()
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    for name, state in saved.items():
+        for key, value in state.items():
+            assert torch.equal(whole(loaded[name][key]), whole(value))
+
+
+@on_ranks(4)
+def test_a_dtensor_that_differs_between_replicas_is_refused(rank, tmp_path):
+    run = Twins(mesh_of(dp=2, tp=2), "stock", ignored_params=["up.weight"])
+    gradbuf.save_checkpoint(tmp_path, run.model)
+    with torch.no_grad():
+        run.model.up.weight.add_(run.data.get_local_rank())
+    with pytest.raises(RuntimeError, match=r"'up\.weight' is a DTensor that may differ"):
+        gradbuf.save_checkpoint(tmp_path, run.model)
