@@ -24,14 +24,17 @@ class StandIn:
         self._name = name
         self.outer = outer
         self.plain = nn.Parameter(dtensors.local_of(outer).detach(), outer.requires_grad)
-        self._grad_dtype = outer.grad_dtype
-        if outer.is_floating_point():
-            self.plain.grad_dtype = outer.grad_dtype
+        self._grad_dtype: torch.dtype | None = None
         # The id and the version of `outer.grad` when the two last agreed.
         self._seen = (0, 0)
         self._hook: RemovableHandle | None = None
 
-    def hook_outer(self) -> None:
+    def attach(self) -> None:
+        """Call once any earlier wrapper has let go of the parameter."""
+        self.plain.grad_dtype = self._grad_dtype = self.outer.grad_dtype
+        self._hook_outer()
+
+    def _hook_outer(self) -> None:
         """Has autograd give each gradient the parameter's placements, as by summing a Partial one.
 
         The ranks of a mesh run their graphs in one order. Left to a later `grad += new`, the sums
@@ -123,7 +126,7 @@ class StandIn:
         if not ours:
             self.plain.grad = None
         yield
-        if self.outer.grad_dtype is None:
+        if self._hook is not None and self.outer.grad_dtype is None:
             self.outer.grad_dtype = self._grad_dtype
         if ours:
             self.write_outer()
@@ -140,7 +143,7 @@ class StandIns:
     def attach_to(self, reducer: _C.Reducer) -> None:
         """Before the reducer sets its own hooks."""
         for stand_in in self.by_slot.values():
-            stand_in.hook_outer()
+            stand_in.attach()
         if self.by_slot:
             reducer.set_outer_params({slot: s.outer for slot, s in self.by_slot.items()}, self)
 

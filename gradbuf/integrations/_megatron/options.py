@@ -78,6 +78,6 @@ def check(config: Any, ddp_config: Any, module: nn.Module) -> None:
             raise _refusal(name, True, " with overlap_grad_reduce")
     for name, param in module.named_parameters():
         if ddp_config.overlap_grad_reduce:
-            Entry(name, param, direct=True).check_gradient_comes_in_time()
+            Entry(name, param, direct=True, outer=param).check_gradient_comes_in_time()
         if getattr(param, "is_managed_by_layer_wise_optimizer", False):
             raise _refusal("is_managed_by_layer_wise_optimizer", True, f", which '{name}' has")
