@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from support.placed_model import Net, Twins, mesh_of, whole
 from support.ranks import on_ranks
 from torch.distributed.checkpoint import state_dict as tools
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import gradbuf
 
@@ -122,6 +123,35 @@ def test_torchs_tools_keep_the_tensor_ranks_apart(rank, tmp_path, mode):
     for name, state in saved.items():
         for key, value in state.items():
             assert torch.equal(whole(loaded[name][key]), whole(value))
+
+
+@on_ranks(4)
+def test_meshes_of_two_dimensions_beside_a_parameter_that_is_split_by_hand(rank, tmp_path):
+    mesh, square = mesh_of(dp=1, tp=4), mesh_of(dp=2, tp=2)
+    layouts = {
+        "columns": (mesh["tp"], [Shard(1)]),
+        "twice": (square, [Shard(0), Replicate()]),
+        "nested": (square, [Shard(0), Shard(0)]),
+    }
+
+    def build(seed):
+        placed = {name: distribute_tensor(torch.randn(7, 3), *at) for name, at in layouts.items()}
+        net = torch.nn.ParameterDict(placed | {"by_hand": rank.randn(3, seed=seed)})
+        net["by_hand"].tensor_model_parallel = True
+        model = gradbuf.DistributedDataParallel(net, device_mesh=mesh["dp"])
+        return model, gradbuf.optim.AdamW(net.parameters(), shard=True)
+
+    (model, optimizer), resumed = build(0), build(1)
+    net = model.module
+    (sum(net[name].full_tensor().sum() for name in layouts) + net["by_hand"].sum()).backward()
+    optimizer.step()
+    torch.testing.assert_close(optimizer.grad_norm, torch.tensor(3 * 21 + 4 * 3.0).sqrt())
+    gradbuf.save_checkpoint(tmp_path, model, optimizer)
+    gradbuf.load_checkpoint(tmp_path, *resumed)
+    for ours, theirs in zip(resumed[0].parameters(), model.parameters(), strict=True):
+        assert torch.equal(whole(ours), whole(theirs))
+    with pytest.raises(RuntimeError, match="saved with tensor=4"):
+        gradbuf.load_checkpoint(tmp_path, Twins(square, "stock").model)
 
 
 @on_ranks(4)

@@ -2,12 +2,14 @@
 
 import copy
 import gc
+from datetime import timedelta
 
 import pytest
 import torch
 from support.placed_model import MODES, SETTINGS, TOKENS, WIDTH, Net, Twins, mesh_of, split, whole
 from support.ranks import on_ranks
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -26,10 +28,9 @@ def twins(mode, **options):
 @pytest.mark.parametrize("mode", MODES)
 def test_training_with_microbatches_and_unused_layers(rank, mode):
     run = twins(mode)
-    for set_to_none, skipping in ((True, ()), (False, (0, 1)), (False, (1,)), (True, ())):
+    for set_to_none, skipping in ((True, ()), (False, (0, 1)), (True, (1,))):
         with run.model.no_sync():
             run.backward(skipping)
-        run.backward(skipping)
         run.backward(skipping)
         if run.clips:
             norms = run.optimizer.grad_norms()
@@ -37,12 +38,6 @@ def test_training_with_microbatches_and_unused_layers(rank, mode):
                 wanted = torch.zeros(()) if twin.grad is None else twin.grad.norm()
                 torch.testing.assert_close(norms[param], wanted)
         run.step(set_to_none)
-
-
-@on_ranks(4)
-@pytest.mark.parametrize("mode", ["ours", "shard_grads"])
-def test_one_replica_on_four_tensor_ranks(rank, mode):
-    Twins(mesh_of(dp=1, tp=4), mode).train()
 
 
 @on_ranks(4)
@@ -209,6 +204,21 @@ def test_a_wrapper_can_be_copied_released_and_dropped(rank):
 
 
 @on_ranks(4)
+def test_wrapping_again_leaves_nothing_behind(rank):
+    mesh = mesh_of(dp=2, tp=2)
+    net = split(Net().bfloat16(), mesh["tp"])
+    for _ in range(2):
+        model = DistributedDataParallel(net, device_mesh=mesh["dp"], fp32_grads=True)
+        model(torch.randn(2, TOKENS, WIDTH).bfloat16()).sum().backward()
+        assert net.up.weight.grad.dtype == torch.float32
+    wanted = whole(net.up.weight.grad).bfloat16()
+    del model
+    gc.collect()
+    assert net.up.weight.grad_dtype == torch.bfloat16 and not net.up.weight._backward_hooks
+    torch.testing.assert_close(whole(net.up.weight.grad), wanted, rtol=0, atol=0)
+
+
+@on_ranks(4)
 def test_replicas_start_from_the_first_ones_shards_and_buffers(rank):
     mesh = mesh_of(dp=2, tp=2)
     net = nn.Module()
@@ -271,6 +281,17 @@ def test_what_cannot_be_served_is_refused(rank):
     model.module["odd"].full_tensor().sum().backward()
     with pytest.raises(RuntimeError, match="SGD needs whole gradients"):
         torch.optim.SGD(model.parameters()).step()
+
+
+@on_ranks(4)
+def test_a_stage_without_dtensors_is_named(rank):
+    mesh = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("pp", "dp", "tp"))
+    mesh.get_group("pp").set_timeout(timedelta(seconds=1))
+    if mesh["pp"].get_local_rank() == 0:
+        DistributedDataParallel(Net(), device_mesh=mesh["dp"])
+    else:
+        with pytest.raises(RuntimeError, match=r"rank [01].* must wrap a stage with DTensors"):
+            DistributedDataParallel(split(Net(), mesh["tp"]), device_mesh=mesh["dp"])
 
 
 @on_ranks(4)

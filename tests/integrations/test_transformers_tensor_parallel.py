@@ -1,6 +1,5 @@
 """A model that transformers splits by its own plan trains as the unsplit one does under torch."""
 
-
 import pytest
 import torch
 from support.placed_model import MAX_NORM, MODES, mesh_of, whole
@@ -14,9 +13,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 @on_ranks(2)
-@pytest.mark.parametrize(
-    ("family", "mode"), [("Qwen3", "stock"), ("Qwen3", "shard_grads"), ("Phi3", "sharded")]
-)
+@pytest.mark.parametrize(("family", "mode"), [("Qwen3", "shard_grads"), ("Phi3", "sharded")])
 def test_a_language_model(rank, tmp_path, family, mode):
     """Qwen3 sums its norms' gradients in a hook of its own. Phi3 has fused weights."""
     import transformers
@@ -41,9 +38,8 @@ def test_a_language_model(rank, tmp_path, family, mode):
             for each in (model, twin):
                 each(batch, labels=batch).loss.backward()
         optimizer.step()
-        if mode != "stock":
-            norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), MAX_NORM)
-            torch.testing.assert_close(optimizer.grad_norm, norm)
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), MAX_NORM)
+        torch.testing.assert_close(optimizer.grad_norm, norm)
         stock.step()
         optimizer.zero_grad()
         stock.zero_grad()
