@@ -73,10 +73,23 @@ class Region:
             part = box[tuple(slice(run.local, run.local + run.length) for run in runs)]
             yield torch.Size(run.whole for run in runs), part
 
+    def _pairs(
+        self, shard: torch.Tensor, whole: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Views of the same elements in each."""
+        for corner, part in self.place([0] * whole.dim(), shard):
+            spans = zip(corner, part.shape, strict=True)
+            yield part, whole[tuple(slice(start, start + size) for start, size in spans)]
+
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """Returns a copy."""
         shard = whole.new_empty(self.local_shape)
-        for corner, part in self.place([0] * whole.dim(), shard):
-            spans = zip(corner, part.shape, strict=True)
-            part.copy_(whole[tuple(slice(start, start + size) for start, size in spans)])
+        for ours, theirs in self._pairs(shard, whole):
+            ours.copy_(theirs)
         return shard
+
+    def among_zeros(self, shard: torch.Tensor) -> torch.Tensor:
+        whole = shard.new_zeros(self.shape)
+        for ours, theirs in self._pairs(shard, whole):
+            theirs.copy_(ours)
+        return whole

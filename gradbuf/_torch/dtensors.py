@@ -53,6 +53,12 @@ def parts_of(tensor: torch.Tensor) -> int:
     return math.prod(size for _, _, size in _splits(tensor))
 
 
+def splitting_groups(dtensor: Any) -> list[torch.distributed.ProcessGroup]:
+    """A sum over each in turn reaches every shard once."""
+    dims = enumerate(dtensor.placements)
+    return [dtensor.device_mesh.get_group(dim) for dim, kind in dims if not kind.is_replicate()]
+
+
 def describe_part(tensor: torch.Tensor) -> str:
     """Equal only for the same shard of the same split. It has no dot, comma or @."""
     return "x".join(

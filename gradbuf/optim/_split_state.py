@@ -70,6 +70,12 @@ def imported(name: str, state: State, param: torch.Tensor) -> State:
 
 def joined(key: object, value: Any, param: torch.Tensor) -> Any:
     """Collective over the mesh. The entry as the unsplit parameter would have it."""
-    if dtensors.parts_of(param) == 1 or not _state.is_per_element(key, value, param, None):
+    region = Region.of("a parameter", param)
+    if region is None or not _state.is_per_element(key, value, param, None):
         return value
-    return dtensors.placed_like(value.detach().to(param.device).contiguous(), param).full_tensor()
+    _state.check_cuttable("a DTensor", {key: value})
+    # full_tensor() fails on a strided shard in torch 2.11. Adding zeros to the bits changes none.
+    whole = region.among_zeros(value.detach().to(param.device))
+    for group in dtensors.splitting_groups(param):
+        torch.distributed.all_reduce(whole.view(-1).view(torch.uint8), group=group)
+    return whole

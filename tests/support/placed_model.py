@@ -24,7 +24,18 @@ def mesh_of(device_type="cpu", **sizes):
 
 
 def whole(tensor):
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    return gathered(tensor.detach())
+
+
+def gathered(tensor):
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not isinstance(tensor.placements[0], _StridedShard):
+        return tensor.full_tensor()
+    # torch 2.11 cannot gather it. Each rank has its part of the first half, and then of the second.
+    mesh = tensor.device_mesh
+    by_rank = DTensor.from_local(tensor.to_local(), mesh, [Shard(0)]).full_tensor()
+    return by_rank.unflatten(0, (mesh.size(), 2, -1)).transpose(0, 1).flatten(0, 2)
 
 
 class Gathered(nn.Module):
@@ -35,7 +46,7 @@ class Gathered(nn.Module):
         self.weight = nn.Parameter(torch.randn(shape) / 6)
 
     def forward(self, x):
-        weight = self.weight.full_tensor() if isinstance(self.weight, DTensor) else self.weight
+        weight = gathered(self.weight)
         return x + (x @ weight.T).tanh() @ weight
 
 
@@ -58,7 +69,7 @@ def split(net, mesh):
     """`norm` is sequence-parallel, so its gradients are Partial."""
     plan = {
         "norm": parallel.SequenceParallel(),
-        "up": parallel.ColwiseParallel(),
+        "up": parallel.ColwiseParallel(input_layouts=Shard(1)),
         "down": parallel.RowwiseParallel(),
     }
     scatter = parallel.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1))
