@@ -53,13 +53,13 @@ class Pipeline:
     ("name", "mode", "resumes"),
     [
         ("Schedule1F1B", "shard_grads", True),
-        ("ScheduleZBVZeroBubble", "sharded", False),
+        ("ScheduleInterleavedZeroBubble", "sharded", False),
     ],
 )
 def test_a_schedule_trains_and_resumes_at_another_tensor_size(rank, tmp_path, name, mode, resumes):
     mesh = mesh_of(pp=2, dp=2, tp=2)
     stage = mesh["pp"].get_local_rank()
-    indices = [stage, 3 - stage] if "ZBV" in name else [stage]
+    indices = [stage, stage + 2] if "Interleaved" in name else [stage]
     twin = nn.Sequential(*(Net() for _ in range(2 * len(indices))))
     twins_optimizer = MODES["stock"][1](twin.parameters())
     first = Pipeline(mesh, name, mode, twin, indices)
