@@ -5,6 +5,10 @@ import warnings
 from collections.abc import Sequence
 
 
+class Refusal(ValueError, RuntimeError):
+    """Of a model or an argument. torch's wrapper raises either kind, and programs catch both."""
+
+
 def warn(message: str) -> None:
     warnings.warn(f"gradbuf: {message}", RuntimeWarning, stacklevel=3)
 

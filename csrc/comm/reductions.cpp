@@ -265,7 +265,8 @@ std::shared_ptr<BucketReduction> launch_reduction(
     bool sharded,
     const Bounds& uneven,
     Communicator& comm) {
-  if (wire == at::kFloat || !comm.connected() || bucket.numel() == 0) {
+  const bool narrows = wire != at::kFloat && bucket.scalar_type() == at::kFloat;
+  if (!narrows || !comm.connected() || bucket.numel() == 0) {
     Handle handle = !uneven.empty() ? comm.sum_uneven_shards(bucket, uneven)
         : sharded                   ? comm.sum_shards(bucket)
                                     : comm.sum(bucket);

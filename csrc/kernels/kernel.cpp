@@ -95,8 +95,9 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b) {
 }
 
 bool fits(const at::Tensor& src, const at::Tensor& dst) {
-  return is_plain_memory(src) && source_in(src) != Source::kNone && src.device() == dst.device() &&
-      same_layout(src, dst);
+  const bool readable =
+      is_wide(dst.scalar_type()) ? src.dtype() == dst.dtype() : source_in(src) != Source::kNone;
+  return readable && is_plain_memory(src) && src.device() == dst.device() && same_layout(src, dst);
 }
 
 at::Tensor conform(const at::Tensor& src, const at::Tensor& dst) {
@@ -105,7 +106,38 @@ at::Tensor conform(const at::Tensor& src, const at::Tensor& dst) {
   }
   at::Tensor copy = at::empty_like(dst);
   // Widening first makes the repeated indices of a sparse gradient add up in fp32.
-  return src.layout() == at::kStrided ? copy.copy_(src) : copy.zero_().add_(src.to(at::kFloat));
+  return src.layout() == at::kStrided ? copy.copy_(src) : copy.zero_().add_(src.to(dst.dtype()));
+}
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+// A wide `.grad` that is a copy has no low bits to keep, so a merge overwrites.
+void write_wide(const Write& write) {
+  const auto& [dst, src, op, divisor, copy] = write;
+  if (op == Op::kCast) {
+    src.copy_(dst);
+    return;
+  }
+  if (op == Op::kMultiply) {
+    as_real(dst).mul_(divisor);
+    return;
+  }
+  if (copy.defined()) {
+    dst.copy_(copy);
+  }
+  if (op == Op::kOverwrite || op == Op::kMerge || op == Op::kMergeZeros) {
+    src.defined() ? dst.copy_(src) : dst.zero_();
+  } else if (src.defined()) {
+    as_real(dst).add_(op == Op::kAddDivided ? as_real(src) / divisor : as_real(src));
+  }
+  if (divisor != 1 && op != Op::kAddDivided) {
+    as_real(dst).div_(divisor);
+  }
+  if (op == Op::kMergeAddCast) {
+    copy.copy_(dst);
+  }
 }
 
 int64_t CpuKernel::run(c10::ArrayRef<Write> writes) {

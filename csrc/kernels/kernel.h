@@ -8,7 +8,7 @@
 
 namespace gradbuf {
 
-// `dst` is dense fp32. `src` is undefined, or is fp32, bf16 or fp16 and laid out like `dst`.
+// `dst` is dense. `src` is undefined, or fits() it. A Kernel takes only an fp32 `dst`.
 struct Write {
   at::Tensor dst;
   at::Tensor src;
@@ -19,6 +19,17 @@ struct Write {
 };
 
 Source source_of(at::ScalarType dtype);
+
+// Whether fp32 cannot hold its values. Such a parameter's gradient is summed in its own dtype.
+inline bool is_wide(at::ScalarType dtype) {
+  return dtype == at::kDouble || dtype == at::kComplexFloat || dtype == at::kComplexDouble;
+}
+
+// In place of a Kernel, for a `dst` that is_wide(). It runs on the current stream.
+void write_wide(const Write& write);
+
+// Collectives and comm hooks take a complex number as two real ones.
+at::Tensor as_real(const at::Tensor& tensor);
 
 // Calls run(begin, end) for ranges of a dense CPU tensor's elements, of at least `grain` each.
 void run_on_torch_threads(
@@ -35,7 +46,7 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b);
 // Whether a kernel can read `src` for `dst`.
 bool fits(const at::Tensor& src, const at::Tensor& dst);
 
-// Returns `src` itself if it fits, and otherwise an fp32 copy that it can.
+// Returns `src` itself if it fits, and otherwise a copy in the dtype of `dst`.
 at::Tensor conform(const at::Tensor& src, const at::Tensor& dst);
 
 class Kernel {

@@ -46,6 +46,9 @@ void WriteQueue::retain_for_current_stream(const at::Tensor& tensor) const {
 }
 
 void WriteQueue::push(Write write, Ticket& ticket) {
+  if (is_wide(write.dst.scalar_type())) {
+    return write_wide(write);
+  }
   if (!kernel_->batches()) {
     launches_ += kernel_->run(write);
     return;

@@ -9,6 +9,7 @@ namespace gradbuf {
 struct Bucket {
   enum class State { kFilling, kLaunchedEarly, kLaunchedAtEnd };
 
+  // fp32, or float64 for slots that need it. A complex slot takes two elements for each of its own.
   at::Tensor flat;
   std::vector<size_t> slots;
   // Of the slots, from the start of `flat`.

@@ -19,11 +19,12 @@ std::vector<at::Tensor> Buffer::refill_bucket(
     size_t index, const at::Tensor& flat, const std::vector<int64_t>& offsets) {
   Bucket& bucket = buckets.at(index);
   // A tensor that Python has never seen, so that a Gloo thread can drop it without the GIL.
-  bucket.flat = flat.variable_data();
+  const at::Tensor elements = flat.variable_data();
+  bucket.flat = flat.is_complex() ? as_real(elements).view({-1}).variable_data() : elements;
   bucket.offsets = offsets;
   std::vector<at::Tensor> main_grads;
   for (size_t i = 0; i < bucket.slots.size(); ++i) {
-    main_grads.push_back(slot(bucket.slots[i]).allocate(bucket.flat, offsets.at(i)));
+    main_grads.push_back(slot(bucket.slots[i]).allocate(elements, offsets.at(i)));
     params[bucket.slots[i]].bucket = &bucket;
   }
   return main_grads;
@@ -33,10 +34,10 @@ void Buffer::allocate_provisionally(size_t index) {
   Slot& slot = *params[index].slot;
   const at::Tensor& param = slot.param();
   if (!params[index].bucket && !slot.sum.allocated() && slot.use() != Use::kNone &&
-      !param.is_complex()) {
+      (!param.is_complex() || is_wide(slot.sum_dtype()))) {
     const c10::InferenceMode writable_later(false);
     const int64_t numel = slot.holds_gradients() ? 0 : param.numel();
-    const at::Tensor memory = at::zeros({numel}, param.options().dtype(at::kFloat));
+    const at::Tensor memory = at::zeros({numel}, param.options().dtype(slot.sum_dtype()));
     engine.show_main_grad(index, slot.allocate(memory, 0));
   }
 }
@@ -97,7 +98,7 @@ void Buffer::zero() {
   }
   renew_sharded_grads();
   for (const Bucket& bucket : buckets) {
-    if (bucket.flat.defined() && bucket.flat.is_cpu()) {
+    if (bucket.flat.defined() && bucket.flat.is_cpu() && !is_wide(bucket.flat.scalar_type())) {
       // Its streaming stores take half the time of zero_().
       CpuKernel(best_isa()).run(Write{bucket.flat, {}, Op::kOverwrite, 1});
     } else if (bucket.flat.defined()) {
@@ -134,9 +135,10 @@ std::shared_ptr<c10d::GradBucket> Buffer::grad_bucket(size_t index) const {
   std::vector<c10::IntArrayRef> sizes;
   std::vector<at::Tensor> tensors;
   for (const size_t i : buckets[index].slots) {
-    offsets.push_back(slot(i).sum.values().storage_offset() - flat.storage_offset());
-    lengths.push_back(slot(i).sum.values().numel());
-    sizes.push_back(slot(i).param().sizes());
+    const at::Tensor& reals = slot(i).sum.reals();
+    offsets.push_back(reals.storage_offset() - flat.storage_offset());
+    lengths.push_back(reals.numel());
+    sizes.push_back(slot(i).param().is_complex() ? reals.sizes() : slot(i).param().sizes());
     tensors.push_back(slot(i).param());
   }
   return std::make_shared<c10d::GradBucket>(

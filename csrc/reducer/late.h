@@ -11,7 +11,7 @@ namespace gradbuf {
 
 class LateGradients {
  public:
-  // Every rank names the same slots. One that holds nothing for a slot sends zeros.
+  // Every rank names the same slots, of one dtype. One that holds nothing for a slot sends zeros.
   LateGradients(
       std::vector<Accumulator*> slots, int64_t divisor, WriteQueue& queue, Communicator& comm)
       : slots_(std::move(slots)) {
@@ -34,7 +34,7 @@ class LateGradients {
     }
     queue.flush();
     comm.wait_until_free();
-    handle_ = comm.sum(flat);
+    handle_ = comm.sum(as_real(flat).view({-1}));
   }
 
   // Call once the buckets are back.

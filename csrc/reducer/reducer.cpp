@@ -2,6 +2,7 @@
 
 #include <ATen/record_function.h>
 
+#include <map>
 #include <set>
 
 #include "reducer/late.h"
@@ -273,12 +274,13 @@ void Reducer::rehearse(Communicator& comm) {
   if (staging) {
     return staging->rehearse(buffer, comm);
   }
-  std::set<std::pair<int64_t, Bounds>> kinds{{0, {}}};
+  std::set<std::tuple<int64_t, at::ScalarType, Bounds>> kinds;
   for (const Bucket& bucket : buffer.buckets) {
-    if (kinds.emplace(bucket.flat.numel(), bucket.uneven).second) {
+    const int64_t numel = bucket.flat.numel();
+    if (numel > 0 && kinds.emplace(numel, bucket.flat.scalar_type(), bucket.uneven).second) {
       // Zeros sum to zeros, so a bucket that holds nothing else needs no copy.
       const auto [least, most] = at::aminmax(bucket.flat);
-      const bool zero = least.item<float>() == 0 && most.item<float>() == 0;
+      const bool zero = least.item<double>() == 0 && most.item<double>() == 0;
       const at::Tensor zeros = zero ? bucket.flat : at::zeros_like(bucket.flat);
       comm.wait_until_free();
       launch_reduction(zeros, wire_, options.sharded, bucket.uneven, comm)->wait();
@@ -288,21 +290,21 @@ void Reducer::rehearse(Communicator& comm) {
 
 void Reducer::receive(Communicator& comm, const Use* uses) {
   buffer.queue.follow_current_stream();
-  std::vector<Accumulator*> sums;
+  std::map<at::ScalarType, std::vector<Accumulator*>> sums;
   for (size_t i = 0; uses && !staging && i < buffer.params.size(); ++i) {
-    if (uses[i] == Use::kLate) {
-      sums.push_back(&buffer.slot(i).sum);
+    if (Accumulator& sum = buffer.slot(i).sum; uses[i] == Use::kLate) {
+      sums[sum.values().scalar_type()].push_back(&sum);
     }
   }
-  std::optional<LateGradients> late;
-  if (!sums.empty()) {
-    late.emplace(std::move(sums), averaging_.divisor, buffer.queue, comm);
+  std::vector<LateGradients> late;
+  for (auto& [dtype, slots] : sums) {
+    late.emplace_back(std::move(slots), averaging_.divisor, buffer.queue, comm);
   }
   for (Bucket& bucket : buffer.buckets) {
     bucket.wait();
   }
-  if (late) {
-    late->add_to_slots(buffer.queue, comm);
+  for (LateGradients& gradients : late) {
+    gradients.add_to_slots(buffer.queue, comm);
   }
   if (uses && staging) {
     staging->finish_sync(buffer, uses, comm);

@@ -7,7 +7,7 @@
 namespace gradbuf {
 
 bool Accumulator::backs(const at::Tensor& tensor) const {
-  return tensor.defined() && tensor.scalar_type() == at::kFloat && is_plain_memory(tensor) &&
+  return tensor.defined() && tensor.dtype() == values_.dtype() && is_plain_memory(tensor) &&
       tensor.const_data_ptr() == values_.const_data_ptr() && same_layout(tensor, values_);
 }
 
@@ -19,6 +19,7 @@ void Accumulator::allocate(const at::Tensor& bucket, int64_t offset, const at::T
   const at::Tensor earlier = std::move(values_);
   values_ = independent_alias(
       bucket.as_strided(geometry.sizes(), geometry.strides(), bucket.storage_offset() + offset));
+  pairs_ = values_.is_complex() ? independent_alias(as_real(values_)) : at::Tensor();
   if (earlier.defined()) {
     values_.copy_(earlier);
   }
@@ -29,6 +30,7 @@ void Accumulator::deallocate() {
     geometry_.emplace(values_);
   }
   values_.reset();
+  pairs_.reset();
 }
 
 void Accumulator::merge_now(WriteQueue& queue) {
@@ -68,7 +70,7 @@ void Accumulator::add(
     write(src, state == State::kSum ? Op::kAdd : Op::kAddDivided, divisor, queue);
   } else {
     write(src, Op::kOverwrite, divisor, queue);
-    if (stays_local && src.scalar_type() != at::kFloat) {
+    if (stays_local && src.dtype() != values_.dtype()) {
       cast_.emplace(src, version_of(src));
     }
   }

@@ -1,4 +1,4 @@
-// One parameter's part of the fp32 buffer, and the sum in it. It knows nothing of `.grad`.
+// One parameter's part of the buffer, and the sum in it. It knows nothing of `.grad`.
 #pragma once
 
 #include <ATen/TensorGeometry.h>
@@ -36,6 +36,10 @@ class Accumulator {
   }
   const at::Tensor& values() const {
     return values_;
+  }
+  // As the bucket holds them, where a complex number is two real ones.
+  const at::Tensor& reals() const {
+    return pairs_.defined() ? pairs_ : values_;
   }
   // Whether the tensor is another view of values().
   bool backs(const at::Tensor& tensor) const;
@@ -79,7 +83,7 @@ class Accumulator {
   }
 
  private:
-  at::Tensor values_, late_, unmerged_;
+  at::Tensor values_, pairs_, late_, unmerged_;
   // With its version.
   std::optional<std::pair<WeakTensor, int64_t>> cast_;
   // The layout before deallocate(), reused so that the next pass notices a change of the param's.

@@ -30,7 +30,7 @@ class GradForm {
   }
 };
 
-// An fp32 tensor over the slot's memory.
+// A tensor over the slot's memory.
 struct AliasForm final : GradForm {
   GradAlias alias;
 

@@ -11,7 +11,7 @@ GradForm& GradSlot::choose_form() {
   if (differentiable_.local_sum.defined()) {
     return differentiable_;
   }
-  if (grad_dtype() == at::kFloat) {
+  if (grad_dtype() == sum.values().scalar_type()) {
     return alias_;
   }
   return cast_;

@@ -14,6 +14,9 @@ class GradSlot final : public Slot {
  public:
   using Slot::Slot;
 
+  at::ScalarType sum_dtype() const override {
+    return is_wide(param_.scalar_type()) ? param_.scalar_type() : at::kFloat;
+  }
   at::Tensor allocate(const at::Tensor& bucket, int64_t offset) override;
   void deallocate() override;
   void shard(Shard shard, at::Tensor sharded_grad) override;

@@ -74,6 +74,10 @@ class Slot {
   virtual bool holds_gradients() const {
     return false;
   }
+  // That of a sum that is allocated now.
+  virtual at::ScalarType sum_dtype() const {
+    return at::kFloat;
+  }
   // Whether it can take the gradient as it is, without AccumulateGrad.
   virtual bool takes(const at::Tensor& grad) const {
     return fits(grad, sum.values());
@@ -161,7 +165,7 @@ class Slot {
  private:
   // A first 16-bit gradient stays in `.grad`, to be the memory of the cast.
   bool keeps_gradient() const {
-    return !has_grad() && grad_dtype() != at::kFloat;
+    return !has_grad() && grad_dtype() != sum.values().scalar_type();
   }
 
   at::Tensor hidden_grad_; // `.grad`, while AccumulateGrad runs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import sys
@@ -13,7 +14,7 @@ import torch
 from gradbuf import _C
 from gradbuf._buffers.bounds import Bounds, cut_buckets, even_bounds, rank_at
 from gradbuf._buffers.inventory import Entry, Inventory
-from gradbuf._buffers.layout import BucketLayout, Layout
+from gradbuf._buffers.layout import BucketLayout, Layout, sum_dtype
 from gradbuf._buffers.shard import Shard
 from gradbuf._buffers.sharded_grad import ShardedGrad
 from gradbuf._comm import CommContext
@@ -27,7 +28,7 @@ def _state_without_buffer(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 class GradBuffer:
-    """One contiguous segment, and a further one whenever frozen parameters become trainable."""
+    """One contiguous segment, and further ones for wide dtypes and for unfrozen parameters."""
 
     def __init__(
         self, inventory: Inventory, reducer: _C.Reducer, layout: Layout, comm: CommContext
@@ -56,6 +57,8 @@ class GradBuffer:
         self._has_sharded_grads = False
         self._lone_references = 0
         self._plans: list[list[BucketLayout]] = []
+        # By plan.
+        self._sum_dtypes: list[torch.dtype] = []
         self._grad_dtypes: dict[int, torch.dtype | None] = {}
 
     @property
@@ -74,12 +77,27 @@ class GradBuffer:
         segments = ({slot: self._entries[slot].param for slot in sorted(own)} for own in slots)
         return self._plans == [layout.plan(params, self._world) for params in segments]
 
+    def _travels_as(self, param: torch.Tensor) -> torch.dtype:
+        return sum_dtype(param)
+
     def allocate(self, slots: Sequence[int]) -> None:
+        """A segment for each dtype that buckets travel in. The largest goes first."""
+        by_dtype: dict[torch.dtype, list[int]] = collections.defaultdict(list)
+        for slot in slots:
+            by_dtype[self._travels_as(self._entries[slot].param)].append(slot)
+        for own in sorted(by_dtype.values(), key=self._numel_of, reverse=True):
+            self._allocate_segment(own)
+
+    def _numel_of(self, slots: Iterable[int]) -> int:
+        return sum(self._entries[slot].param.numel() for slot in slots)
+
+    def _allocate_segment(self, slots: Sequence[int]) -> None:
         plan = self._layout.plan({slot: self._entries[slot].param for slot in slots}, self._world)
         self._plans.append(plan)
+        self._sum_dtypes.append(sum_dtype(self._entries[slots[0]].param))
         if self.reducer.sharded:
             self.bounds = self._cut()
-        homes = self._add_segment(plan, first=len(self.buckets))
+        homes = self._add_segment(plan, self._sum_dtypes[-1], first=len(self.buckets))
         for bucket, (flat, offsets) in zip(plan, homes, strict=True):
             main_grads = self.reducer.add_bucket(flat, bucket.slots, offsets)
             self.buckets.append(bucket)
@@ -93,7 +111,7 @@ class GradBuffer:
         return self.bounds[index][self._rank], self.bounds[index][self._rank + 1]
 
     def _add_segment(
-        self, plan: Sequence[BucketLayout], first: int
+        self, plan: Sequence[BucketLayout], dtype: torch.dtype, first: int
     ) -> list[tuple[torch.Tensor, list[int]]]:
         """Returns each bucket's memory, and its slots' offsets from the start of that."""
         ranges = [self._stored_range(index, bucket) for index, bucket in enumerate(plan, first)]
@@ -103,8 +121,10 @@ class GradBuffer:
             memory = torch.empty(sum(sizes), dtype=torch.float32, device=self._device)
             self.segments.append(patches.allow_sharing_parts(_C.prefer_huge_pages(memory).zero_()))
             starts = itertools.accumulate(sizes, initial=0)
-            flats = [memory.narrow(0, at, size) for at, size in zip(starts, sizes, strict=False)]
-        offsets = ([at - r[0] for at in b.offsets] for b, r in zip(plan, ranges, strict=True))
+            spans = zip(starts, sizes, strict=False)
+            flats = [memory.narrow(0, at, size).view(dtype) for at, size in spans]
+        width, placed = dtype.itemsize // 4, zip(plan, ranges, strict=True)
+        offsets = ([(at - start) // width for at in b.offsets] for b, (start, _) in placed)
         return list(zip(flats, offsets, strict=True))
 
     def _set_main_grad(self, slot: int, main_grad: torch.Tensor) -> None:
@@ -246,8 +266,8 @@ class GradBuffer:
         if self.segments:
             return
         homes: list[tuple[torch.Tensor, list[int]]] = []
-        for plan in self._plans:
-            homes += self._add_segment(plan, first=len(homes))
+        for plan, dtype in zip(self._plans, self._sum_dtypes, strict=True):
+            homes += self._add_segment(plan, dtype, first=len(homes))
         with torch.inference_mode(False):
             for index, (flat, offsets) in enumerate(homes):
                 self._equip(index, self.reducer.refill_bucket(index, flat, offsets))

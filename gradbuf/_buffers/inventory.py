@@ -12,7 +12,9 @@ from torch import nn
 
 from gradbuf import _devices, _torch
 from gradbuf._buffers import aliasing
+from gradbuf._buffers.layout import WIDE_DTYPES
 from gradbuf._buffers.stand_in import StandIn, StandIns
+from gradbuf._errors import Refusal
 from gradbuf._torch import dtensors
 from gradbuf.kernels.grad_kernel import DTYPES
 
@@ -32,17 +34,25 @@ class Entry:
     outer: nn.Parameter
     """What the model and its optimizers hold."""
 
-    def check_trainable(self) -> None:
-        if self.param.dtype not in DTYPES:
-            raise ValueError(
-                f"gradbuf: '{self.name}' is {self.param.dtype}, and an fp32 main_grad serves only "
-                f"float32, bfloat16 and float16. Convert or freeze it, or {_IGNORE_HINT}."
-            )
+    def check_trainable(self, fp32_only: str | None) -> None:
+        """`fp32_only` names what cannot serve a gradient that is wider than fp32, if anything."""
+        dtype = self.param.dtype
+        if dtype in DTYPES or (dtype in WIDE_DTYPES and fp32_only is None):
+            return
+        reason = (
+            f"{fp32_only} takes only float32, bfloat16 and float16"
+            if dtype in WIDE_DTYPES
+            else "its gradient cannot be summed"
+        )
+        raise Refusal(
+            f"gradbuf: '{self.name}' is {dtype}, and {reason}. Convert or freeze it, or "
+            f"{_IGNORE_HINT}."
+        )
 
     def check_gradient_comes_in_time(self) -> None:
         """TransformerEngine marks the parameters whose gradient it computes after their hook."""
         if self.param.requires_grad and getattr(self.param, "skip_backward_post_hook", False):
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: '{self.name}' has skip_backward_post_hook, so its layer would write its "
                 "gradient after the bucket has left. Build the layer without delay_wgrad_compute."
             )
@@ -61,7 +71,7 @@ def names_of(module: nn.Module, selection: Selection, argument: str) -> set[str]
         tensor = named.get(item) if isinstance(item, str) else item
         if id(tensor) not in held:
             what = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
-            raise ValueError(f"gradbuf: {argument} has {what} that is not in the module.")
+            raise Refusal(f"gradbuf: {argument} has {what} that is not in the module.")
         chosen.add(id(tensor))
     return {name for name, tensor in named.items() if id(tensor) in chosen}
 
@@ -89,9 +99,9 @@ def all_names(module: nn.Module) -> set[str]:
 
 def _check_placements(name: str, dtensor: torch.Tensor) -> None:
     if dtensors.mesh_of(dtensor).get_coordinate() is None:
-        raise ValueError(f"gradbuf: '{name}' is a DTensor on a mesh that lacks this rank.")
+        raise Refusal(f"gradbuf: '{name}' is a DTensor on a mesh that lacks this rank.")
     if not dtensors.has_shards_or_copies(dtensor):
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: '{name}' is a DTensor placed as {dtensors.placements_of(dtensor)}. "
             f"Redistribute it to Shard or Replicate, or {_IGNORE_HINT}."
         )
@@ -108,22 +118,22 @@ def _describe_shape(tensor: torch.Tensor) -> str:
 
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: '{name}' is a lazy module's and has no shape yet. Run one forward pass "
             "before wrapping."
         )
     if tensor.is_meta:
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: '{name}' is on the meta device. Materialise the model before wrapping it, "
             "for example with to_empty()."
         )
     if _torch.dispatches_to_python(tensor):
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: '{name}' is a {type(tensor).__name__}, and only plain tensors are "
             f"supported. Use its local tensor, or {_IGNORE_HINT}."
         )
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise ValueError(f"gradbuf: '{name}' is not a dense tensor. Make it so, or {_IGNORE_HINT}.")
+        raise Refusal(f"gradbuf: '{name}' is not a dense tensor. Make it so, or {_IGNORE_HINT}.")
 
 
 class _Registrations:
@@ -145,7 +155,12 @@ class Inventory:
     """Holds no strong reference to the module, which may itself refer to its wrapper."""
 
     def __init__(
-        self, module: nn.Module, ignored: set[str], direct: set[str], takes_dtensors: bool = False
+        self,
+        module: nn.Module,
+        ignored: set[str],
+        direct: set[str],
+        takes_dtensors: bool = False,
+        fp32_only: str | None = "a Megatron wrapper",
     ) -> None:
         self.module = weakref.ref(module)
         self._ignored = ignored
@@ -165,19 +180,24 @@ class Inventory:
             if param.is_floating_point() or param.is_complex():
                 # Megatron's and TransformerEngine's fused layers look for this attribute.
                 self._add(name, param, name in direct or hasattr(param, "grad_added_to_main_grad"))
-        for entry in self.entries:
-            if entry.param.requires_grad:
-                entry.check_trainable()
+        self.restrict(fp32_only)
         self.device = self._one_device()
         self._use_counts = {n: _torch.use_count(t) for n, t in self._outer_buffers().items()}
         self._checked_at = _registrations().count
         self._added: dict[str, nn.Parameter] = {}
 
+    def restrict(self, fp32_only: str | None) -> None:
+        """See Entry.check_trainable(). Parameters that are unfrozen later are held to it too."""
+        for entry in self.entries:
+            if entry.param.requires_grad or "main_grad" in vars(entry.param):
+                entry.check_trainable(fp32_only)
+        self.fp32_only = fp32_only
+
     def _add(self, name: str, param: nn.Parameter, direct: bool) -> None:
         plain = param
         if dtensors.is_dtensor(param):
             if direct:
-                raise ValueError(
+                raise Refusal(
                     f"gradbuf: '{name}' is a DTensor, which has no main_grad for its layer to add "
                     "into. Build the layer without fused gradient accumulation."
                 )
@@ -192,16 +212,16 @@ class Inventory:
 
     def _one_device(self) -> torch.device:
         if not self.entries:
-            raise ValueError("gradbuf: the module has no parameter that could be trained.")
+            raise Refusal("gradbuf: the module has no parameter that could be trained.")
         first = self.entries[0]
         for name, param in self.params.items():
             if param.device != first.param.device:
-                raise ValueError(
+                raise Refusal(
                     f"gradbuf: '{first.name}' is on {first.param.device} but '{name}' is on "
                     f"{param.device}. Wrap each device's part of the model separately."
                 )
         if not first.param.is_cpu and first.param.device not in _devices.accelerators():
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: '{first.name}' is on {first.param.device}, and the model must be on "
                 "the CPU or on torch's accelerator."
             )

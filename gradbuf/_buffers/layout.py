@@ -31,6 +31,18 @@ _DEVICE_TAPER = 3
 # A bucket that fills less of its cap joins the next.
 _LEAST_FILL = 1 / 8
 
+# fp32 cannot hold these, so their gradients are summed in their own dtype.
+WIDE_DTYPES = (torch.float64, torch.complex64, torch.complex128)
+
+
+def sum_dtype(param: torch.Tensor) -> torch.dtype:
+    return param.dtype if param.dtype in WIDE_DTYPES else torch.float32
+
+
+def _numels(params: Mapping[int, torch.Tensor]) -> dict[int, int]:
+    """A wide element takes the room of several in fp32."""
+    return {slot: p.numel() * sum_dtype(p).itemsize // 4 for slot, p in params.items()}
+
 
 class Layout(Protocol):
     def describe(self) -> str:
@@ -67,7 +79,7 @@ class BucketCaps:
         return max(self.sizes)
 
     def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
-        return plan({slot: param.numel() for slot, param in params.items()}, self, world)
+        return plan(_numels(params), self, world)
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,7 @@ class DefaultLayout:
         return min(cap, _LARGEST_COPIED_CAP) if self.copied else cap
 
     def plan(self, params: Mapping[int, torch.Tensor], world: int) -> list[BucketLayout]:
-        numels = {slot: param.numel() for slot, param in params.items()}
+        numels = _numels(params)
         cap, total = self.cap(world), pack(numels)[1]
         if self.on_device:
             # However many the ranks, a model that is not small has buckets to overlap.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -25,16 +24,8 @@ class StagedBuffer(GradBuffer):
         reducer.sharded = True
         self._values: dict[int, StagedValues] = {}
 
-    def allocate(self, slots: Sequence[int]) -> None:
-        """A segment for each dtype, since a bucket travels in one. The largest goes first."""
-        by_dtype: dict[torch.dtype, list[int]] = collections.defaultdict(list)
-        for slot in slots:
-            by_dtype[self._entries[slot].param.dtype].append(slot)
-        for own in sorted(by_dtype.values(), key=self._numel_of, reverse=True):
-            super().allocate(own)
-
-    def _numel_of(self, slots: Iterable[int]) -> int:
-        return sum(self._entries[slot].param.numel() for slot in slots)
+    def _travels_as(self, param: torch.Tensor) -> torch.dtype:
+        return param.dtype
 
     def _stored_range(self, index: int, bucket: BucketLayout) -> tuple[int, int]:
         return self._own_range(index)

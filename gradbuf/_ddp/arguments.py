@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from gradbuf._buffers import Selection, all_names, expert_names, names_of
 from gradbuf._comm import ParallelGroups
-from gradbuf._errors import as_flag
+from gradbuf._errors import Refusal, as_flag
 from gradbuf.kernels.grad_kernel import DTYPES
 
 _Device = int | str | torch.device
@@ -25,20 +25,20 @@ def resolve_group(
                 f"gradbuf: parallel_groups takes a gradbuf.ParallelGroups, not {groups!r}."
             )
         if mesh is not None or group not in (None, groups.data):
-            raise ValueError("gradbuf: parallel_groups replaces process_group and device_mesh.")
+            raise Refusal("gradbuf: parallel_groups replaces process_group and device_mesh.")
         return groups.data
     if mesh is not None:
         if group is not None:
-            raise ValueError("gradbuf: pass process_group or device_mesh, not both.")
+            raise Refusal("gradbuf: pass process_group or device_mesh, not both.")
         if mesh.ndim != 1:
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: device_mesh has {mesh.ndim} dimensions. Pass its data-parallel one, "
                 "as in mesh['dp']."
             )
         return mesh.get_group()
     if group is not None:
         if not isinstance(group, dist.ProcessGroup):
-            raise ValueError(f"gradbuf: this rank is not a member of process_group ({group!r}).")
+            raise Refusal(f"gradbuf: this rank is not a member of process_group ({group!r}).")
         return group
     if dist.is_initialized():
         return dist.group.WORLD
@@ -56,7 +56,7 @@ def check_module(module: object) -> None:
         raise TypeError(f"gradbuf: module must be a torch.nn.Module, not {type(module).__name__}.")
     for name, child in module.named_modules():
         if isinstance(child, nn.parallel.DistributedDataParallel):
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: {repr(name) if name else 'the module'} is a DistributedDataParallel "
                 "already. Wrap each parameter once; the model is in its .module."
             )
@@ -65,12 +65,12 @@ def check_module(module: object) -> None:
 def check_supported(module: object, mixed_precision: object, lazy_bucket_allocation: bool) -> None:
     check_module(module)
     if mixed_precision is not None:
-        raise ValueError(
+        raise Refusal(
             "gradbuf: mixed_precision is not supported. Use torch.autocast, or convert the model "
             "to bfloat16: gradients are summed in fp32 either way."
         )
     if as_flag("lazy_bucket_allocation", lazy_bucket_allocation):
-        raise ValueError(
+        raise Refusal(
             "gradbuf: lazy_bucket_allocation is not supported. To free the buffer between steps, "
             "call release_grad_buffer()."
         )
@@ -81,7 +81,7 @@ def check_no_direct_writers(module: nn.Module, declared: set[str], ignored: set[
         n for n, param in module.named_parameters() if hasattr(param, "grad_added_to_main_grad")
     }
     if writers := (declared | marked) - ignored:
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: the layer of '{min(writers)}' adds into main_grad, which shard_grads=True "
             "does not keep. Build the layer without fused gradient accumulation, or leave out "
             "shard_grads."
@@ -90,7 +90,7 @@ def check_no_direct_writers(module: nn.Module, declared: set[str], ignored: set[
 
 def check_wire_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype not in DTYPES:
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: wire_dtype must be torch.float32, bfloat16 or float16, not {dtype!r}."
         )
     return dtype
@@ -115,14 +115,14 @@ def resolve_experts(
     if not names or data is None or data.size() == 1:
         return set()
     if groups is None:
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: '{min(names)}' is an expert parameter, so the wrapper must know which ranks "
             "hold the same experts. Pass parallel_groups=gradbuf.parallel_groups(expert=...)."
         )
     if groups.expert is None or groups.expert.size() == 1:
         return set()
     if all(name in names | ignored for name, _ in module.named_parameters()):
-        raise ValueError(
+        raise Refusal(
             "gradbuf: every parameter is an expert's. Wrap the model with its router, or wrap the "
             "experts alone with process_group=groups.expert_data and no expert marks."
         )
@@ -132,7 +132,7 @@ def resolve_experts(
 def _index(device: _Device, model: torch.device, argument: str) -> int:
     named = torch.device(model.type, device) if isinstance(device, int) else torch.device(device)
     if model.type == "cpu" or named.type != model.type:
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: {argument} names {device!r}, but the model is on {model}. Leave it out, or "
             "move the model first."
         )
@@ -146,7 +146,7 @@ def resolve_devices(
         return None, None
     indices = [_index(device, model, "device_ids") for device in device_ids]
     if indices != [model.index]:
-        raise ValueError(f"gradbuf: device_ids is {indices}, but the model is on {model} alone.")
+        raise Refusal(f"gradbuf: device_ids is {indices}, but the model is on {model} alone.")
     if output_device is None:
         return indices, indices[0]
     return indices, _index(output_device, model, "output_device")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradbuf._comm import ModelPosition, meet
+from gradbuf._errors import Refusal
 from gradbuf._torch import dtensors
 
 _PIPELINE_NAMES = ("pp", "pipeline")
@@ -59,19 +60,19 @@ def position_among(
     ranks = _ranks(meshes[first])
     for mesh, name in distinct.items():
         if len(shared := set(_ranks(mesh)) & set(_ranks(data))) > 1:
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: '{name}' is a DTensor on ranks {sorted(shared)}, which are "
                 "data-parallel too. Put it on the mesh's tensor dimension alone, as in mesh['tp'], "
                 "and wrap the model with device_mesh=mesh['dp']."
             )
         if _ranks(mesh) != ranks:
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: '{name}' is a DTensor on ranks {_ranks(mesh)}, and '{first}' on ranks "
                 f"{ranks}. All must be on the ranks of one tensor group."
             )
     if described or known.splits_model:
         if known.tensor[1] == 1 or _ranks((known.other_parts or ())[-1]) != ranks:
-            raise ValueError(
+            raise Refusal(
                 f"gradbuf: '{first}' is a DTensor on ranks {ranks}, which are not the tensor group "
                 f"of the model's ParallelGroups. Pass {_DESCRIBE}, with its mesh as tensor."
             )
@@ -79,7 +80,7 @@ def position_among(
     root = None if data_mesh is None else dtensors.root_of(data_mesh)
     candidates = _groups_of(*distinct, *([] if root is None else [root]))
     if (tensor := next((g for g in candidates if _ranks(g) == ranks), None)) is None:
-        raise ValueError(
+        raise Refusal(
             f"gradbuf: '{first}' is a DTensor on a mesh of several dimensions. Pass {_DESCRIBE}, "
             f"with a group of ranks {ranks} as tensor."
         )

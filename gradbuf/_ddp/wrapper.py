@@ -19,9 +19,12 @@ from gradbuf._buffers import BucketCaps, Inventory, Selection, all_names, names_
 from gradbuf._comm import CommHook, Hook, ModelPosition, ParallelGroups, meet, position_in
 from gradbuf._ddp import arguments, meshes
 from gradbuf._ddp.join import GradbufJoinHook, check_can_join, throws_early
+from gradbuf._ddp.torch_attributes import TORCH_ATTRIBUTES
 from gradbuf._engine import EngineGroup, Report, Settings, creation, finish, make_report
 from gradbuf._errors import as_flag
 from gradbuf._torch import patches
+
+_MISSING = object()
 
 
 def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -169,11 +172,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.require_forward_param_sync = True
         self._require_manual_backward_finalization = False
         self.use_side_stream_for_tensor_copies = True
+        self._torch_arguments = {
+            "batched_grad_copy": batched_grad_copy,
+            "bucket_bytes_cap_default": bucket_cap_mb is None and not bucket_cap_mb_list,
+            "bucket_bytes_cap_list": [int(mb * 2**20) for mb in bucket_cap_mb_list or ()],
+            "device_mesh": device_mesh,
+            "skip_all_reduce_unused_params": skip_all_reduce_unused_params,
+        }
 
     def _take_inventory(self, experts: bool = False) -> Inventory:
         others = all_names(self.module) - self._expert_names if experts else self._expert_names
         ignored = self.parameters_to_ignore | others
-        return Inventory(self.module, ignored, self._direct_names, takes_dtensors=True)
+        fp32_only = "shard_grads=True" if self._settings.shard_grads else None
+        return Inventory(
+            self.module, ignored, self._direct_names, takes_dtensors=True, fp32_only=fp32_only
+        )
 
     def _start(self, prepare: creation.Prepare, call: str) -> None:
         group = creation.create(self, prepare, self.process_group, call)
@@ -229,6 +242,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @_torch.disable_dynamo
     def _after_forward(self, output: Any) -> Any:
         return self._started().after_forward(output, self.module.training)
+
+    # torch's replicate() calls these two around a module's forward, in place of the wrapper's.
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        inputs, kwargs, self._forward_trains = self._before_forward(inputs, kwargs, False)
+        return inputs, kwargs
+
+    def _post_forward(self, output: Any) -> Any:
+        return self._after_forward(output) if self._forward_trains else output
 
     def zero_grad_buffer(self) -> None:
         """Zeroes every `main_grad` now and sets every `.grad` to None."""
@@ -352,6 +373,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if _torch.in_backward():
             raise RuntimeError("gradbuf: call finalize_backward() after backward has returned.")
 
+    def will_sync_module_buffers(self) -> bool:
+        return self.forward_sync_buffers and bool(TORCH_ATTRIBUTES["modules_buffers"](self))
+
     def _set_static_graph(self) -> None:
         self.static_graph = True
 
@@ -374,12 +398,25 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             module = self.__dict__.get("_modules", {}).get("module")
             if module is None or name.startswith("__"):
                 raise
-            return getattr(module, name)
+        # The module's own `logger` and the like come before those that only mirror torch's.
+        if (found := getattr(module, name, _MISSING)) is not _MISSING:
+            return found
+        if name in (given := vars(self).get("_torch_arguments", {})):
+            return given[name]
+        if name in TORCH_ATTRIBUTES:
+            return TORCH_ATTRIBUTES[name](self)
+        raise AttributeError(
+            f"gradbuf's {type(self).__name__} has no attribute '{name}', and neither has the module "
+            "in it. docs/migrating.md lists the parts of torch's class that gradbuf lacks.",
+            name=name,
+            obj=self,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         state = self.__dict__ | {"process_group": None, "_expert_group": None}
         state.pop("_engine_group", None)
         state.pop(_torch.COMPILED_CALL, None)
+        state["_torch_arguments"] = state.get("_torch_arguments", {}) | {"device_mesh": None}
         if self.process_group is not None:
             on_world = self.process_group is dist.group.WORLD and not self._expert_names
             state["_on_subgroup"] = not on_world

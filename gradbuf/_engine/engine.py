@@ -27,6 +27,7 @@ from gradbuf._engine.group import EngineGroup
 from gradbuf._engine.history import StepHistory
 from gradbuf._torch import dtensors
 from gradbuf.kernels import grad_kernel
+from gradbuf.kernels.grad_kernel import DTYPES
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ class Engine:
         Each slot of `whole` goes to a single rank, which may move the shards of all others.
         """
         if self.weights is None or not whole <= self.buffer.kept_whole:
+            self.inventory.restrict("a model with a sharded optimizer")
             if self.weights is not None:
                 self.weights.await_gathers()
             self.buffer.restore_memory()
@@ -214,12 +216,13 @@ class Engine:
         """Gives trainable parameters their memory in the buffer, and their `main_grad`."""
         entries = [self.inventory.entries[slot] for slot in slots]
         for entry in entries:
-            entry.check_trainable()
+            entry.check_trainable(self.inventory.fp32_only)
             if entry.direct and self.settings.publishes_grad:
                 entry.check_gradient_comes_in_time()
             if registry.main_grad_owner(entry.outer):
                 raise shared_error(entry)
         self.buffer.allocate(slots)
         if self.settings.fp32_grads:
-            self.buffer.use_fp32_grads(slots)
+            pairs = zip(slots, entries, strict=True)
+            self.buffer.use_fp32_grads(slot for slot, e in pairs if e.param.dtype in DTYPES)
         registry.claim(self, (entry.outer for entry in entries))

@@ -24,8 +24,7 @@ def dtensor(rank):
 BAD_PARAMETERS = {
     "meta device": lambda rank: nn.Parameter(torch.ones(2, device="meta")),
     "lazy": lambda rank: nn.UninitializedParameter(),
-    "complex64": lambda rank: nn.Parameter(rank.randn(2, dtype=torch.complex64)),
-    "float64": lambda rank: nn.Parameter(rank.randn(2, dtype=torch.float64)),
+    "float8": lambda rank: nn.Parameter(rank.randn(2, dtype=torch.float8_e5m2)),
     "DTensor": lambda rank: nn.Parameter(dtensor(rank)),
     "not a dense": lambda rank: nn.Parameter(rank.randn(2).to_sparse()),
 }
@@ -96,9 +95,10 @@ def test_things_that_are_no_model(rank):
 
 @on_ranks(3)
 def test_bad_input_on_one_rank_raises_on_all(rank):
-    module = Stack(dtype=torch.float64 if rank.index == 1 else torch.float32).to(rank.device)
+    module = Stack().to(rank.device)
+    module.odd = BAD_PARAMETERS["float8"](rank).requires_grad_(rank.index == 1)
     error = ValueError if rank.index == 1 else RuntimeError
-    assert_refused(rank, module, error, r"'layers\.0\.weight' is torch\.float64")
+    assert_refused(rank, module, error, r"'odd' is torch\.float8")
 
 
 @on_ranks(3)
