@@ -5,6 +5,7 @@ from gradbuf._checkpoint import load_checkpoint, save_checkpoint
 from gradbuf._comm import ParallelGroups, parallel_groups
 from gradbuf._ddp.wrapper import DistributedDataParallel
 from gradbuf._engine import BucketReport, Report
+from gradbuf._install import install
 
 __version__ = "0.1.0"
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "DistributedDataParallel",
     "ParallelGroups",
     "Report",
+    "install",
     "load_checkpoint",
     "optim",
     "parallel_groups",

@@ -1,4 +1,4 @@
-"""`python -m gradbuf check`: builds the extension and verifies the kernels on every device."""
+"""The command line, and `check`, which builds the extension and verifies the kernels."""
 
 import argparse
 import functools
@@ -11,6 +11,7 @@ import torch
 
 import gradbuf
 from gradbuf import _build, _devices
+from gradbuf._install import command
 from gradbuf.kernels import grad_kernel, step_kernels
 
 
@@ -62,9 +63,16 @@ def check() -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m gradbuf")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="build the extension and verify the kernels on every device")
-    parser.parse_args()
-    return 0 if check() else 1
+    checking = commands.add_parser("check", help="build the extension and verify the kernels")
+    checking.set_defaults(run=lambda _: 0 if check() else 1)
+    for name, module, summary in [
+        ("run", command, "run a script with gradbuf in place of torch's DistributedDataParallel"),
+    ]:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    arguments = parser.parse_args()
+    return arguments.run(arguments)
 
 
 if __name__ == "__main__":

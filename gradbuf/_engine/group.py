@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,7 @@ class EngineGroup:
         self.engines: list[Engine] = []
         self.closed = False
         self.aborts = 0
+        self.before_close: Callable[[], None] = lambda: None
         self._abort = _Abort()
 
     @property
@@ -60,10 +61,13 @@ class EngineGroup:
 
     def close(self) -> None:
         """Not collective. The dense engine stays, so that using it raises its sequencer's error."""
-        engines, self.engines = self.engines, self.engines[:1]
-        self.closed = bool(engines)
-        for engine in engines:
-            engine.close()
+        try:
+            self.before_close()
+        finally:
+            engines, self.engines = self.engines, self.engines[:1]
+            self.closed = bool(engines)
+            for engine in engines:
+                engine.close()
 
     def before_forward(self, module: nn.Module) -> bool:
         """Returns whether there is anything to train."""

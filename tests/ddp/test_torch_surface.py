@@ -39,6 +39,42 @@ def test_takes_torchs_arguments_in_torchs_order():
 
 
 @on_ranks(2)
+@pytest.mark.cpu_only
+def test_every_public_attribute_of_torchs_exists(rank):
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+    options = {"device_mesh": mesh, "skip_all_reduce_unused_params": True}
+    theirs, ours = (
+        kind(nn.BatchNorm1d(4), **options) for kind in (TorchDDP, gradbuf.DistributedDataParallel)
+    )
+    for name in (name for name in vars(theirs) if not name.startswith("_")):
+        found, expected = getattr(ours, name), getattr(theirs, name)
+        if name.endswith("module_buffers") or name == "modules_buffers":
+            torch.testing.assert_close(found, expected)
+        elif name not in ("logger", "reducer"):
+            assert found == expected, name
+    assert ours.will_sync_module_buffers() == theirs.will_sync_module_buffers()
+    ours.module.logger = "the module's"
+    assert ours.logger == "the module's"
+    with pytest.raises(AttributeError, match="gradbuf's DistributedDataParallel has no attr"):
+        _ = ours._comm_hooks
+
+
+@on_ranks(1)
+@pytest.mark.cpu_only
+def test_what_torch_refuses_with_a_runtime_error_is_one(rank):
+    mesh = torch.distributed.device_mesh.init_device_mesh
+    for module, options in [
+        (nn.ReLU(), {}),
+        (nn.LazyLinear(2), {}),
+        (Stack(), {"device_mesh": mesh("cpu", (1, 1))}),
+        (Stack(), {"device_mesh": mesh("cpu", (1,)), "process_group": torch.distributed.group.WORLD}),
+    ]:
+        for kind in (TorchDDP, gradbuf.DistributedDataParallel):
+            with pytest.raises(RuntimeError):
+                kind(module, **options)
+
+
+@on_ranks(2)
 def test_arguments_that_are_unnecessary_change_nothing(rank):
     module = Stack()
     twins = Twins(
