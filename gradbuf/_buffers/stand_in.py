@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from gradbuf import _C
+from gradbuf import _C, _devices
 from gradbuf._torch import dtensors
 
 
@@ -44,9 +44,11 @@ class StandIn:
 
         @unserializable_hook
         def place(grad: Any) -> Any:
-            if dtensors.is_dtensor(grad) and grad.placements != placements:
-                return grad.redistribute(mesh, placements)
-            return None
+            if not dtensors.is_dtensor(grad):
+                return None
+            # Autograd guards only the DTensor for this stream, and that has no memory of its own.
+            _devices.retain_for_current_stream(dtensors.arrived_local_of(grad))
+            return None if grad.placements == placements else grad.redistribute(mesh, placements)
 
         # A frozen parameter takes no hook, and keeps one that it has.
         trainable = self.outer.requires_grad

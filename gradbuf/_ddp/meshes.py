@@ -43,6 +43,14 @@ def _pipeline_group(root: DeviceMesh, *others: dist.ProcessGroup) -> dist.Proces
     return group
 
 
+def _inferred(known: ModelPosition, *groups: dist.ProcessGroup | None) -> ModelPosition:
+    pipeline, tensor = ((0, 1) if g is None else (g.rank(), g.size()) for g in groups)
+    others = tuple(group for group in groups if group is not None)
+    return dataclasses.replace(
+        known, pipeline=pipeline, tensor=tensor, other_parts=others, inferred=True
+    )
+
+
 def position_among(
     params: Mapping[str, torch.Tensor],
     known: ModelPosition,
@@ -51,10 +59,15 @@ def position_among(
     data_mesh: DeviceMesh | None,
 ) -> ModelPosition:
     """Completes the `known` position or, if the user has `described` it, checks it."""
-    placed = ((name, param) for name, param in params.items() if dtensors.is_dtensor(param))
+    placed = [(name, param) for name, param in params.items() if dtensors.is_dtensor(param)]
     meshes = {name: mesh for name, param in placed if (mesh := dtensors.mesh_of(param)).size() > 1}
-    if not meshes or data is None:
+    if not placed or data is None:
         return known
+    root = None if data_mesh is None else dtensors.root_of(data_mesh)
+    if not meshes:
+        settled = described or known.splits_model
+        pipeline = None if root is None or settled else _pipeline_group(root, data)
+        return known if pipeline is None else _inferred(known, pipeline, None)
     distinct = {mesh: name for name, mesh in reversed(meshes.items())}
     first = next(iter(meshes))
     ranks = _ranks(meshes[first])
@@ -77,7 +90,6 @@ def position_among(
                 f"of the model's ParallelGroups. Pass {_DESCRIBE}, with its mesh as tensor."
             )
         return known
-    root = None if data_mesh is None else dtensors.root_of(data_mesh)
     candidates = _groups_of(*distinct, *([] if root is None else [root]))
     if (tensor := next((g for g in candidates if _ranks(g) == ranks), None)) is None:
         raise Refusal(
@@ -85,10 +97,4 @@ def position_among(
             f"with a group of ranks {ranks} as tensor."
         )
     pipeline = None if root is None else _pipeline_group(root, data, tensor)
-    return dataclasses.replace(
-        known,
-        pipeline=(0, 1) if pipeline is None else (pipeline.rank(), pipeline.size()),
-        tensor=(tensor.rank(), tensor.size()),
-        other_parts=(tensor,) if pipeline is None else (pipeline, tensor),
-        inferred=True,
-    )
+    return _inferred(known, pipeline, tensor)

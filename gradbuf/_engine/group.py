@@ -127,7 +127,14 @@ class EngineGroup:
         self.aborts += 1
         self._abort = _Abort(self.dense.reducer.passes, step_over=False, skip_finish=True)
         self.force_sync(False)
-        warn(f"{name_ranks(ranks)} of the group aborted this step: all gradients are gone.")
+        rest = (
+            " The rest of the split model learns of it only in the step() of one of gradbuf's "
+            "optimizers. With any other, call abort_step() there too."
+        )
+        warn(
+            f"{name_ranks(ranks)} of the group aborted this step: all gradients are gone."
+            f"{rest if self.dense.settings.position.splits_model else ''}"
+        )
 
     @property
     def idle_since_abort(self) -> bool:

@@ -113,6 +113,11 @@ def shard_like(dtensor: Any, like: Any) -> torch.Tensor:
     """Its plain local tensor under the placements of `like`. Collective if it has others."""
     if not is_placed_like(dtensor, like):
         dtensor = dtensor.redistribute(like.device_mesh, like.placements)
+    return arrived_local_of(dtensor)
+
+
+def arrived_local_of(dtensor: Any) -> torch.Tensor:
+    """As local_of(), once any collective that makes it is ordered before this stream."""
     local = dtensor._local_tensor
     pending = sys.modules["torch.distributed._functional_collectives"].AsyncCollectiveTensor
     return local.wait() if isinstance(local, pending) else local

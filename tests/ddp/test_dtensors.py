@@ -300,3 +300,20 @@ def test_a_dimension_of_unknown_meaning_is_warned_of(rank):
     model = DistributedDataParallel(split(Net(), mesh["tp"]), device_mesh=mesh["dp"])
     with pytest.warns(RuntimeWarning, match="2 of the 4 ranks"):
         AdamW(model.parameters())
+
+
+@on_ranks(4)
+def test_a_pipeline_is_found_at_tensor_size_one(rank):
+    mesh = mesh_of(pp=2, dp=2, tp=1)
+    net = nn.ParameterList([distribute_tensor(torch.ones(4), mesh["tp"], [Shard(0)])])
+    model = DistributedDataParallel(net, device_mesh=mesh["dp"])
+    optimizer = AdamW(model.parameters())
+    (net[0].full_tensor().sum() * (1 + mesh["pp"].get_local_rank())).backward()
+    optimizer.step()
+    torch.testing.assert_close(optimizer.grad_norm, torch.tensor(4 + 16.0).sqrt())
+
+
+@on_ranks(4)
+def test_an_abort_warns_that_torchs_optimizers_do_not_pass_it_on(rank):
+    with pytest.warns(RuntimeWarning, match="call abort_step\\(\\) there too"):
+        twins("stock").model.abort_step()

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.cpu_only
 def test_a_language_model(rank, tmp_path, family, mode):
     """Qwen3 sums its norms' gradients in a hook of its own. Phi3 has fused weights."""
     import transformers
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "head_dim": 4}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -28,7 +29,12 @@ def test_a_language_model(rank, tmp_path, family, mode):
     if rank.index == 0:
         twin.save_pretrained(tmp_path)
     torch.distributed.barrier()
-    net = type(twin).from_pretrained(tmp_path, distributed_config={"tp_size": 2})
+    if family == "Qwen3":
+        # As docs/parallel.md has it for a model with replicas.
+        net = type(twin).from_pretrained(tmp_path)
+        apply_tensor_parallelism(net, mesh["tp"], net._expand_parallel_plan(net.tp_plan))
+    else:
+        net = type(twin).from_pretrained(tmp_path, distributed_config={"tp_size": 2})
     assert isinstance(net.model.layers[0].mlp.down_proj.weight, DTensor)
     options, make_optimizer = MODES[mode]
     model = gradbuf.DistributedDataParallel(net, device_mesh=mesh["dp"], **options)
