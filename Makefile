@@ -20,7 +20,7 @@ else
 $(error DEVICE is "$(DEVICE)". Give DEVICE=sim, or leave it out for this machine's own device)
 endif
 
-.PHONY: demo test lint fuzz sanitize test-install test-megatron-newest test-newest-torch bench gpu-check
+.PHONY: demo test lint fuzz sanitize test-install test-megatron-newest test-newest-torch test-torch-ddp bench gpu-check
 
 demo: $(READY)
 	$(ON_DEVICE) -m gradbuf check
@@ -43,6 +43,10 @@ fuzz: $(READY)
 
 sanitize: $(READY)
 	bash scripts/sanitize.sh $(BIN)/python
+
+# The tests of DDP that torch's wheel ships, with gradbuf in its place.
+test-torch-ddp: $(READY)
+	$(BIN)/python -m pytest -q -rs tests/torch_suite/ddp_tests.py $(ARGS)
 
 # Also changes torch under an installed gradbuf, which downloads that version.
 OTHER_TORCH ?= 2.11.0

@@ -382,6 +382,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         return {}
 
+    def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
+        """There is no such log."""
+
+    def _remove_autograd_hooks(self) -> None:
+        self._engine_group.close()
+
     _register_builtin_comm_hook = _unsupported(
         "_register_builtin_comm_hook", "Pass the Python hook to register_comm_hook."
     )
