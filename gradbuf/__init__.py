@@ -1,7 +1,7 @@
 """fp32 gradient buckets for data-parallel training. Only the names in `__all__` are public."""
 
 from gradbuf import _old_pickles, optim  # noqa: F401
-from gradbuf._checkpoint import load_checkpoint, save_checkpoint
+from gradbuf._checkpoint import latest_checkpoint, load_checkpoint, save_checkpoint
 from gradbuf._comm import ParallelGroups, parallel_groups
 from gradbuf._ddp.wrapper import DistributedDataParallel
 from gradbuf._engine import BucketReport, Report
@@ -12,6 +12,7 @@ __all__ = [
     "DistributedDataParallel",
     "ParallelGroups",
     "Report",
+    "latest_checkpoint",
     "load_checkpoint",
     "optim",
     "parallel_groups",

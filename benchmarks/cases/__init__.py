@@ -10,6 +10,7 @@ from results import Table
 from timing import Setting
 
 from cases import (
+    checkpoints,
     footprint,
     gpt2,
     gradient_path,
@@ -49,6 +50,8 @@ CASES = {
     "shard-grads-memory": Case(shard_grads.memory, 4),
     "kernels": Case(kernels.against_a_copy, 1),
     "memory": Case(footprint.peak_memory, 2),
+    "checkpoint": Case(checkpoints.time_blocked, 2),
+    "checkpoint-memory": Case(checkpoints.peak_memory, 2),
     "counts": Case(footprint.counts, 2),
     "step-costs": Case(step_costs.count, 2, simulated=True),
     "growth": Case(growth.with_tensors, 1),

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from gradbuf import _devices
-from gradbuf._checkpoint import contents, folder, restore, undo
-from gradbuf._checkpoint.group import AgreedError, CheckpointGroup
+from gradbuf._checkpoint import background, contents, folder, meta, restore, series, undo
+from gradbuf._checkpoint.group import CheckpointGroup
+from gradbuf._errors import as_flag
 from gradbuf.optim._interface import gradients_of, is_sharded
 
 
@@ -43,20 +46,34 @@ def save_checkpoint(
     *,
     extra: Any = None,
     process_group: dist.ProcessGroup | None = None,
-) -> None:
+    keep: int | None = None,
+    blocking: bool = True,
+) -> Future[None] | None:
     """Replaces the checkpoint in the folder `path`. The earlier one stays whole until this one is.
 
-    All ranks, or all of `process_group`, call it with a folder that they share. `extra` is this
-    rank's own tensors and plain values, such as a scheduler's state. Loading returns it.
+    All ranks, or all of `process_group`, call it with a folder that they share.
+
+    Args:
+        extra: this rank's own tensors, NumPy arrays and plain values, such as a scheduler's state.
+            Loading returns it.
+        keep: once this checkpoint is whole, only so many of its series stay, itself included. Those
+            are the ones beside it that were saved with `keep`, and whose names differ from its own
+            only in their numbers.
+        blocking: if False, it copies the state to host memory, and returns a future while a thread
+            writes it. The next save or load waits for that, and so does exit.
     """
     # It takes a second to import.
-    from gradbuf._checkpoint import storage
+    from gradbuf._checkpoint import saving
 
     outcome = "The checkpoint was not saved"
     group = CheckpointGroup(model, process_group, "save_checkpoint", outcome)
     with _devices.made_current(group.device):
         with group.together():
-            root = folder.locate(path)
+            background.settle()
+            blocking = as_flag("blocking", blocking)
+            series.check_keep(keep)
+            # The working directory may change before a thread has finished.
+            root = folder.locate(path).absolute()
             folder.check_replaceable(root)
             made = folder.missing_folders(root)
             optimizer = _bare(optimizer)
@@ -64,26 +81,21 @@ def save_checkpoint(
         with group.together():
             mine = contents.Contents(group, model, optimizer, extra)
         _check_given_on_all(group, optimizer, is_sharded(optimizer))
-        data = root / group.gather(folder.new_data_name())[0]
-        try:
-            checksums = group.gather(mine.checksums)
-            with group.together():
-                items = mine.items(checksums)
-                data.mkdir(parents=True, exist_ok=True)
-            with group.together():
-                storage.write(data, items, group.group)
-                files = folder.describe_files(data, group.rank)
-            described = group.gather((group.coordinates, files))
-            with group.together():
-                if group.rank == 0:
-                    all_files = {name: file for _, own in described for name, file in own.items()}
-                    ranks = [coordinates for coordinates, _ in described]
-                    folder.commit(root, folder.Manifest(data.name, group.sizes, ranks, all_files))
-        except BaseException as error:
-            # After any other error, rank 0 may still be about to commit this data.
-            if group.rank == 0 or isinstance(error, AgreedError):
-                folder.abandon(data, made)
-            raise
+        save = saving.Save(group, root, made, keep)
+        save.prepare(mine, staged=not blocking)
+        if not blocking:
+            return background.start(root, save.finish)
+        save.finish()
+        return None
+
+
+def latest_checkpoint(path: str | os.PathLike[str]) -> Path | None:
+    """The whole checkpoint that was saved last in `path` or directly under it. None if there is none.
+
+    Not collective. It first waits for this process's background save.
+    """
+    background.wait()
+    return series.latest(folder.find(path))
 
 
 def load_checkpoint(
@@ -92,10 +104,13 @@ def load_checkpoint(
     optimizer: torch.optim.Optimizer | None = None,
     *,
     process_group: dist.ProcessGroup | None = None,
+    strict: bool = True,
 ) -> Any:
     """Loads at any number of data-parallel ranks, bucket size and choice of sharding.
 
     If DTensors alone split the model, the tensor size and the placements may change too.
+    Floating-point tensors take the model's dtype, and those on the meta device get memory. Unless
+    `strict`, tensors that one side lacks or that do not fit are left out, and a warning names them.
 
     All ranks, or all of `process_group`, call it. If the checkpoint does not fit, all raise and
     nothing changes. Returns the `extra` that this rank saved or, at another number of ranks,
@@ -106,6 +121,8 @@ def load_checkpoint(
     group = CheckpointGroup(model, process_group, "load_checkpoint", "Nothing was loaded")
     with _devices.made_current(group.device):
         with group.together():
+            background.settle()
+            strict = as_flag("strict", strict)
             optimizer = _bare(optimizer)
             root = folder.find(path)
             manifest = folder.read_manifest(root)
@@ -119,15 +136,33 @@ def load_checkpoint(
             # Collective if the optimizer was built before its model was wrapped.
             gradients.bind()
         with group.together():
-            restorer = restore.Restorer(group, manifest, storage.Reader(root / manifest.data))
-            restorer.read(model, optimizer)
-        # Their own loading code and hooks may raise when part of them has changed.
-        with contextlib.ExitStack() as backups:
-            with group.together():
+            reader = storage.Reader(root / manifest.data)
+            restorer = restore.Restorer(group, manifest, reader, strict)
+            restorer.read(model, optimizer, streaming=True)
+        _apply(group, restorer, model, optimizer)
+    return restorer.extra
+
+
+def _apply(
+    group: CheckpointGroup,
+    restorer: restore.Restorer,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+) -> None:
+    """Collective. Loading code and hooks may raise when part of the state has changed."""
+    with contextlib.ExitStack() as backups:
+        with group.together():
+            backups.enter_context(meta.materialised(restorer.weights.targets))
+            if not restorer.streams_model:
                 backups.enter_context(undo.of_model(model))
                 model.load_state_dict(restorer.model_state)
-            with group.together():
-                if optimizer is not None:
-                    backups.enter_context(undo.of_optimizer(optimizer))
-                    optimizer.load_state_dict(restorer.optimizer_state)
-    return restorer.extra
+                restorer.model_state = {}
+        with group.together():
+            if optimizer is not None:
+                backups.enter_context(undo.of_optimizer(optimizer))
+                restorer.load_optimizer(optimizer)
+        # A streamed model has no backup, so it comes after all else that can fail on any rank.
+        group.outcome = "The model may be partly loaded, so load a checkpoint before you use it"
+        with group.together():
+            if restorer.streams_model:
+                restorer.weights.copy_in()

@@ -5,6 +5,7 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "model": {name: leaf}
     "modules": {name: its entry in state_dict()._metadata}
     "rank_local": [names of parameters that differed between replicas]
+    "tied": {a parameter's further name: its first}, which earlier releases did not write
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
         "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded,
@@ -17,9 +18,7 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
 A DTensor and its state are stored in the shape of the whole, with no tensor rank in their keys.
 """
 
-import io
 import math
-import pickle
 from typing import Any
 
 import torch
@@ -30,6 +29,8 @@ from gradbuf import _torch
 from gradbuf._buffers import LocalTensor, Region, Shard
 from gradbuf._checkpoint import names
 from gradbuf._checkpoint.group import CheckpointGroup
+from gradbuf._checkpoint.pickles import check_loadable, to_bytes
+from gradbuf._checkpoint.pickles import from_bytes as from_bytes
 from gradbuf._engine import owner_of
 from gradbuf._torch import dtensors
 from gradbuf.optim import _split_state, _state, _whole_state
@@ -40,26 +41,6 @@ _Leaf = dict[str, Any]
 
 def index_key(rank: int) -> str:
     return f"index/{rank}"
-
-
-def from_bytes(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-
-
-def _to_bytes(value: object) -> bytes:
-    stream = io.BytesIO()
-    torch.save(value, stream)
-    return stream.getvalue()
-
-
-def _check_loadable(value: object, what: str) -> None:
-    try:
-        from_bytes(_to_bytes(value))
-    except (pickle.PickleError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{what} could not be loaded again: it may hold only tensors, plain values and "
-            "containers of those, or classes given to torch.serialization.add_safe_globals()"
-        ) from error
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -112,15 +93,29 @@ class Contents:
         self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Shard | None]] = {}
         if optimizer is not None:
             self._read_optimizer(model, optimizer)
-        states = [value for _, state, _ in self._state.values() for value in state.values()]
-        inline = [v for v in (*self._model.values(), *states) if not _is_stored_apart(v)]
-        _check_loadable(extra, "extra")
-        opaque = {type(v): v for v in map(dtensors.local_of, states) if _state.is_opaque(v)}
-        for kind, example in opaque.items():
-            _check_loadable(example, f"the optimizer's {kind.__name__}")
-        _check_loadable(
-            [inline, self._modules, self._optimizer], "the model's or the optimizer's state"
-        )
+        self._check_loadable()
+
+    def _check_loadable(self) -> None:
+        """For all that is not stored as a plain tensor."""
+
+        def inline(state: dict[Any, Any]) -> dict[Any, Any]:
+            return {key: value for key, value in state.items() if not _is_stored_apart(value)}
+
+        states = {name: state for name, (_, state, _) in self._state.items()}
+        check_loadable(self._extra, "extra")
+        values = (dtensors.local_of(value) for state in states.values() for value in state.values())
+        for kind, example in {type(v): v for v in values if _state.is_opaque(v)}.items():
+            check_loadable(example, f"the optimizer's {kind.__name__}")
+        check_loadable(inline(self._model), "the model's state")
+        check_loadable(self._modules, "the model's metadata")
+        check_loadable({name: inline(s) for name, s in states.items()}, "the optimizer's state")
+        check_loadable(self._optimizer, "optimizer")
+
+    def _ties(self) -> dict[str, str]:
+        firsts: dict[int, str] = {}
+        params = {n: value for n, value in self._model.items() if isinstance(value, nn.Parameter)}
+        found = {name: firsts.setdefault(id(param), name) for name, param in params.items()}
+        return {name: first for name, first in found.items() if first != name}
 
     def _key(self, name: str, value: object) -> str:
         """Ranks with the same key hold the same tensor, or shards of it."""
@@ -240,7 +235,7 @@ class Contents:
             if name in self._in_subgroups or self._is_ours_to_write(like):
                 opaque = kind == "optimizer" and _state.is_opaque(value)
                 items[key] = (
-                    _to_bytes(value) if opaque else LocalTensor(value.detach(), held, region)
+                    to_bytes(value) if opaque else LocalTensor(value.detach(), held, region)
                 )
             return {"key": key}
 
@@ -272,7 +267,8 @@ class Contents:
             "model": {name: leaf("model", name, "", v, None, v) for name, v in self._model.items()},
             "modules": self._modules,
             "rank_local": list(local),
+            "tied": self._ties(),
             "optimizer": self._optimizer and self._optimizer | optimizer,
             "extra": self._extra,
         }
-        return items | {index_key(self._group.rank): _to_bytes(index)}
+        return items | {index_key(self._group.rank): to_bytes(index)}

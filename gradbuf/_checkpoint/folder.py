@@ -19,8 +19,9 @@ from pathlib import Path
 
 VERSION = 1
 MANIFEST = "gradbuf.json"
+NOTE = "note.json"
 _DATA = re.compile(r"data-[0-9a-f]{32}")
-_WRITTEN = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|gradbuf\.json")
+_WRITTEN = re.compile(r"__\d+(_\d+\.distcp|\.report)|\.metadata(\.tmp)?|(gradbuf|note)\.json")
 # How each manifest begins.
 _OPENING = b'{\n "version": 1,\n "data": "data-'
 # Path() leaves one slash of a URL's two.
@@ -80,14 +81,27 @@ def _listed(root: Path) -> tuple[str, set[str]] | None:
         return None
 
 
+def data_of(root: Path) -> Path | None:
+    return None if (listed := _listed(root)) is None else root / listed[0]
+
+
+def signed_data(root: Path) -> list[Path]:
+    """The data folders that saves have made in it, finished or not."""
+    named = (data for data in root.glob("data-*") if _DATA.fullmatch(data.name))
+    return [data for data in named if data.name == _signed(data.name[5:21])]
+
+
+def has_manifest(root: Path) -> bool:
+    """One that is damaged or cut short is ours all the same."""
+    file = root / MANIFEST
+    return file.is_file() and bool(
+        _listed(root) or _OPENING.startswith(file.read_bytes()[: len(_OPENING)])
+    )
+
+
 def check_replaceable(root: Path) -> None:
     file = root / MANIFEST
-    if not os.path.lexists(file):
-        return
-    # One that is damaged or cut short is ours all the same.
-    if file.is_file() and (
-        _listed(root) or _OPENING.startswith(file.read_bytes()[: len(_OPENING)])
-    ):
+    if not os.path.lexists(file) or has_manifest(root):
         return
     raise FileExistsError(
         f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or save to "
@@ -100,7 +114,8 @@ def _remove(data: Path, listed: set[str] | None = None) -> None:
     if data.is_symlink():
         return
     with contextlib.suppress(OSError):
-        for file in list(data.iterdir()):
+        # Up to the end, the note says which series the rest belongs to.
+        for file in sorted(data.iterdir(), key=lambda file: file.name == NOTE):
             if _WRITTEN.fullmatch(file.name) if listed is None else file.name in listed:
                 with contextlib.suppress(OSError):
                     file.unlink()
@@ -117,6 +132,23 @@ def abandon(data: Path, made: list[Path]) -> None:
             path.rmdir()
 
 
+def delete(root: Path) -> None:
+    """The manifest goes first, so that what a kill leaves is not taken for a checkpoint."""
+    if (listed := _listed(root)) is not None:
+        (root / MANIFEST).unlink()
+        _remove(root / listed[0], listed[1])
+        _remove_leftovers(root, [listed[0]])
+        with contextlib.suppress(OSError):
+            root.rmdir()
+
+
+def _remove_leftovers(root: Path, spared: list[str]) -> None:
+    """What killed saves have left."""
+    for data in signed_data(root):
+        if data.name not in spared:
+            _remove(data)
+
+
 def _describe(file: Path) -> dict[str, int]:
     crc = 0
     with file.open("rb") as stream:
@@ -127,11 +159,32 @@ def _describe(file: Path) -> dict[str, int]:
 
 def describe_files(data: Path, rank: int) -> dict[str, dict[str, int]]:
     """Those that this rank wrote."""
-    files = [*data.glob(f"__{rank}_*"), *([data / ".metadata"] if rank == 0 else [])]
-    return {file.name: _describe(file) for file in files}
+    return {file.name: _describe(file) for file in data.glob(f"__{rank}_*")}
 
 
-def _flush(path: Path) -> None:
+def describe_common_files(data: Path) -> dict[str, dict[str, int]]:
+    return {name: _describe(data / name) for name in (".metadata", NOTE)}
+
+
+def report_of(data: Path, rank: int) -> Path:
+    """Where a rank tells rank 0 what it has written. That is too much for the group's store."""
+    return data / f"__{rank}.report"
+
+
+def take_report(data: Path, rank: int) -> bytes:
+    file = report_of(data, rank)
+    _check_visible(file)
+    report = file.read_bytes()
+    file.unlink()
+    return report
+
+
+def _check_visible(file: Path) -> None:
+    if not file.exists():
+        raise RuntimeError(f"rank 0 cannot see {file}. All ranks must save to one shared folder")
+
+
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -142,24 +195,17 @@ def _flush(path: Path) -> None:
 def commit(root: Path, manifest: Manifest) -> None:
     data = root / manifest.data
     for name in manifest.files:
-        if not (data / name).exists():
-            raise RuntimeError(
-                f"rank 0 cannot see {data / name}. All ranks must save to one shared folder"
-            )
+        _check_visible(data / name)
     draft = data / MANIFEST
     draft.write_text(json.dumps({"version": VERSION, **asdict(manifest)}, indent=1) + "\n")
     for path in (draft, data, root):
-        _flush(path)
+        flush(path)
     earlier = _listed(root)
     os.replace(draft, root / MANIFEST)
-    _flush(root)
+    flush(root)
     if earlier is not None:
         _remove(root / earlier[0], earlier[1])
-    # What killed saves have left.
-    for other in root.iterdir():
-        if other != data and (earlier is None or other.name != earlier[0]):
-            if _DATA.fullmatch(other.name) and other.name == _signed(other.name[5:21]):
-                _remove(other)
+    _remove_leftovers(root, [data.name] if earlier is None else [data.name, earlier[0]])
 
 
 def read_manifest(root: Path) -> Manifest:
@@ -181,14 +227,31 @@ def read_manifest(root: Path) -> Manifest:
     )
 
 
+def _wrong_size(file: Path, wanted: int) -> str | None:
+    if not file.is_file():
+        return f"{file} is missing from the checkpoint"
+    if (size := file.stat().st_size) != wanted:
+        state = "truncated" if size < wanted else "damaged"
+        return f"{file} is {state}: it has {size} bytes, not {wanted}"
+    return None
+
+
+def damage_in(root: Path) -> str | None:
+    """What shows without reading the data. A newer format is left for a load to refuse."""
+    try:
+        fields = json.loads((root / MANIFEST).read_bytes())
+        files = fields["files"] if fields["version"] <= VERSION else {}
+        found = (_wrong_size(root / fields["data"] / n, file["bytes"]) for n, file in files.items())
+        return next(filter(None, found), None)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"{root / MANIFEST} is damaged"
+
+
 def verify_files(root: Path, manifest: Manifest, rank: int, world: int) -> None:
     """The ranks divide the files among them."""
     for name in sorted(manifest.files)[rank::world]:
         file, wanted = root / manifest.data / name, manifest.files[name]
-        if not file.is_file():
-            raise RuntimeError(f"{file} is missing from the checkpoint")
-        if (size := file.stat().st_size) != wanted["bytes"]:
-            state = "truncated" if size < wanted["bytes"] else "damaged"
-            raise RuntimeError(f"{file} is {state}: it has {size} bytes, not {wanted['bytes']}")
+        if problem := _wrong_size(file, wanted["bytes"]):
+            raise RuntimeError(problem)
         if _describe(file) != wanted:
             raise RuntimeError(f"{file} is damaged: its checksum has changed")

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from gradbuf import _devices
-from gradbuf._comm import meet
+from gradbuf._comm import Rendezvous, meet
 from gradbuf._ddp.wrapper import DistributedDataParallel, position_of
 from gradbuf._engine import owner_of
 from gradbuf._errors import cause_of
@@ -83,10 +83,31 @@ class CheckpointGroup:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block raises on any rank, all raise. A rank that does not come is named."""
+    def gather_on_first(self, value: _Value) -> list[_Value] | None:
+        """None on the other ranks."""
+        values = [value] * self.world if self.rank == 0 else None
+        if self.world > 1:
+            dist.gather_object(value, values, self.members[0], self.group)
+        return values
+
+    def scatter(self, values: list[_Value] | None) -> _Value:
+        """Returns this rank's element of the first rank's list."""
+        received: list[Any] = [values and values[0]]
+        if self.world > 1:
+            dist.scatter_object_list(received, values, self.members[0], self.group)
+        return received[0]
+
+    def meet(self, own_connection: bool = False) -> Rendezvous:
+        """A thread needs its `own_connection`: a wait in the store blocks all that share one."""
         rendezvous = meet(self.group if self.world > 1 else None, f"call {self.call}()")
+        if own_connection and self.world > 1:
+            rendezvous.store = rendezvous.store.clone()  # type: ignore[attr-defined]
+        return rendezvous
+
+    @contextlib.contextmanager
+    def together(self, rendezvous: Rendezvous | None = None) -> Iterator[None]:
+        """If the block raises on any rank, all raise. A rank that does not come is named."""
+        rendezvous = rendezvous or self.meet()
         try:
             yield
         except Exception as error:

@@ -1,45 +1,56 @@
 """Checks a checkpoint against a model and an optimizer, and reads this rank's part of it.
 
-Everything is read into host memory first, so that a failure on any rank changes nothing.
+Loading code that gradbuf does not know gets whole state dicts, which are read into host memory
+first. Otherwise tensors are read one at a time, straight to where they belong.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from gradbuf._buffers import LocalTensor, Region, Shard
-from gradbuf._checkpoint import contents, names
+from gradbuf._buffers import Shard
+from gradbuf._checkpoint import contents, matching, names, pickles, weights
 from gradbuf._checkpoint.folder import Manifest
 from gradbuf._checkpoint.group import CheckpointGroup
-from gradbuf._torch import dtensors
-from gradbuf.optim import _fingerprint, _split_state, _state, _whole_state
+from gradbuf._torch import dtensors, loading
+from gradbuf.optim import AdamW, _fingerprint, _moments, _split_state, _state, _whole_state
 from gradbuf.optim._interface import check_loadable, gradients_of
 
 if TYPE_CHECKING:
     from gradbuf._checkpoint.storage import Reader
 
-
-def _check_same_names(saved: Iterable[str], ours: Iterable[str], holder: str) -> None:
-    saved, ours = set(saved), set(ours)
-    sides = ((ours - saved, holder, "the checkpoint"), (saved - ours, "the checkpoint", holder))
-    for only, has, lacks in sides:
-        if only:
-            more = f" and {len(only) - 1} more" if len(only) > 1 else ""
-            raise ValueError(f"{has} has '{min(only)}'{more}, which {lacks} lacks")
+_Read = Callable[[], torch.Tensor]
 
 
 def _read_index(reader: Reader, rank: int) -> Any:
-    return contents.from_bytes(reader.read_bytes(contents.index_key(rank)))
+    return pickles.from_bytes(reader.read_bytes(contents.index_key(rank)))
+
+
+def _loads_in_a_known_way(optimizer: torch.optim.Optimizer) -> bool:
+    """Such code reads no weights, and decides nothing by the values of per-element state."""
+    home = type(optimizer).load_state_dict.__module__
+    replaced = "load_state_dict" in vars(optimizer) or loading.has_load_hooks(optimizer)
+    return home.startswith(("torch.optim.", "gradbuf.")) and not replaced
+
+
+def _can_be_filled_later(optimizer: torch.optim.Optimizer) -> bool:
+    """gradbuf's optimizers copy what they load. Other packages' may keep tensor subclasses."""
+    if (ours := gradients_of(optimizer)) is None or not _loads_in_a_known_way(optimizer):
+        return False
+    owners = map(ours.binding.owner_of_group, range(len(optimizer.param_groups)))
+    return all(isinstance(o, AdamW) or type(o).__module__.startswith("torch.") for o in owners)
 
 
 class Restorer:
-    def __init__(self, group: CheckpointGroup, manifest: Manifest, reader: Reader) -> None:
+    def __init__(
+        self, group: CheckpointGroup, manifest: Manifest, reader: Reader, strict: bool = True
+    ) -> None:
         for axis in manifest.sizes | group.sizes:
             saved, ours = manifest.sizes.get(axis, 1), group.sizes.get(axis, 1)
             if saved != ours:
@@ -63,56 +74,77 @@ class Restorer:
             )
         self.extra = self._index["extra"]
         self._reader = reader
-        self._tensors: dict[str, LocalTensor] = {}
+        self._mismatches = matching.Mismatches(strict)
+        # The parameter, the key and the source of each entry that has a stand-in for now.
+        self._later: list[tuple[torch.Tensor, Any, _Read]] | None = None
         self.model_state: dict[str, Any] = {}
         self.optimizer_state: dict[str, Any] = {}
+        # If so, `model_state` stays empty, and weights.copy_in() loads the model.
+        self.streams_model = False
 
-    def read(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        self._plan_model(model)
+    def read(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, streaming: bool = False
+    ) -> None:
+        """Changes nothing. With `streaming`, only load_optimizer() may use `optimizer_state`."""
+        self.weights = weights.Weights(model, self._index, self._reader, self._mismatches)
         if optimizer is not None:
+            self._later = [] if streaming and _can_be_filled_later(optimizer) else None
             self._plan_optimizer(model, optimizer)
-        self._reader.fill(self._tensors)
+        self.weights.check_range()
+        known = optimizer is None or _loads_in_a_known_way(optimizer)
+        self.streams_model = streaming and known and self.weights.are_only_copied
+        if not self.streams_model:
+            self.model_state = self.weights.read_state_dict()
+        self._mismatches.report()
+        self.weights.report_meta()
 
-    def _plan_leaf(
-        self, leaf: dict[str, Any], like: torch.Tensor | None = None, wanted: Shard | None = None
+    def load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Call it inside undo.of_optimizer()."""
+        if self._later is not None:
+            # Its load would make a second backup of this.
+            optimizer.state.clear()
+        optimizer.load_state_dict(self.optimizer_state)
+        self.optimizer_state = {}
+        for param, key, read in self._later or ():
+            target = optimizer.state[param][key]
+            target.copy_(_moments.cast(read(), target.dtype))
+
+    def _now_or_later(
+        self, param: torch.Tensor, key: Any, wanted: Shard | None, dtype: torch.dtype, read: _Read
+    ) -> torch.Tensor:
+        """For per-element state. A stand-in has the right shape, and one element of memory."""
+        if self._later is None:
+            return read()
+        self._later.append((param, key, read))
+        shape = dtensors.local_of(param).shape if wanted is None else (wanted.numel,)
+        return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
+
+    def _plan_entry(
+        self, entry: Any, leaf: dict[str, Any], param: torch.Tensor, wanted: Shard | None
     ) -> Any:
         if "value" in leaf:
             return leaf["value"]
-        shape, dtype = self._reader.describe(leaf["key"])
-        region = None if like is None else Region.of(f"'{leaf['key']}'", like)
-        if like is not None and wanted is None:
-            # torch's fused optimizers pair a parameter's elements with its state's by memory.
-            tensor = torch.empty_like(dtensors.local_of(like), dtype=dtype, device="cpu")
-        else:
-            shape = shape if wanted is None else torch.Size([wanted.numel])
-            tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        self._tensors[leaf["key"]] = LocalTensor(tensor, wanted, region)
-        return tensor
-
-    def _plan_entry(self, leaf: dict[str, Any], param: torch.Tensor, wanted: Shard | None) -> Any:
-        """Reads an entry in one piece at once, since only that shows whether it is a subclass."""
-        if "value" in leaf:
-            return leaf["value"]
-        key, per_element = leaf["key"], leaf.get("per_element")
+        reader, key, per_element = self._reader, leaf["key"], leaf.get("per_element")
         if leaf.get("replicated") and dtensors.is_dtensor(param):
-            whole = self._plan_leaf(leaf)
-            self._reader.fill({key: self._tensors.pop(key)})
-            return dtensors.replicated_beside(whole, param)
-        if dtensors.parts_of(param) > 1:
-            if self._reader.is_bytes(key) or not per_element:
-                raise ValueError(
-                    f"the checkpoint's '{key}' is not one plain value for each element, so it "
-                    "cannot be split as its parameter is"
-                )
-            return self._plan_leaf(leaf, param, wanted)
+            return dtensors.replicated_beside(reader.read(key), param)
+        plain, split = per_element and not reader.is_bytes(key), dtensors.parts_of(param) > 1
+        if plain and (split or self._later is not None):
+            read = functools.partial(reader.read, key, param, wanted)
+            return self._now_or_later(param, entry, wanted, reader.describe(key)[1], read)
+        if split:
+            raise ValueError(
+                f"the checkpoint's '{key}' is not one plain value for each element, so it "
+                "cannot be split as its parameter is"
+            )
+        # Only reading an entry in one piece shows whether it is a subclass.
         data: bytes | None = None
-        if self._reader.is_bytes(key):
-            data = self._reader.read_bytes(key)
+        if reader.is_bytes(key):
+            data = reader.read_bytes(key)
         elif wanted is None or wanted.numel > 0:
-            data = self._reader.read_if_in_one_piece(key)
+            data = reader.read_if_in_one_piece(key)
         if data is None:
-            return self._plan_leaf(leaf, param, wanted) if per_element else self._plan_leaf(leaf)
-        value = contents.from_bytes(data)
+            return reader.read(key, param, wanted) if per_element else reader.read(key)
+        value = pickles.from_bytes(data)
         if wanted is not None:
             _state.check_cuttable("the checkpoint", {key: value})
         if _state.is_opaque(value) or not per_element:
@@ -123,28 +155,20 @@ class Restorer:
             value
         )
 
-    def _plan_model(self, model: nn.Module) -> None:
-        # The model's own dict, since that can carry each module's version.
-        self.model_state = contents.model_state(model)
-        plain = {key: names.plain_name(model, key) for key in self.model_state}
-        _check_same_names(self._index["model"], plain.values(), "the model")
-        for name, metadata in names.module_versions(model, self.model_state).items():
-            metadata.update(self._index["modules"].get(name, {}))
-        for key, name in plain.items():
-            ours, leaf = self.model_state[key], self._index["model"][name]
-            if "key" in leaf and torch.is_tensor(ours) and not key.endswith("_extra_state"):
-                shape, dtype = self._reader.describe(leaf["key"])
-                # A module may resize its buffers as it loads them.
-                fixed = isinstance(ours, nn.Parameter) or dtensors.is_dtensor(ours)
-                if dtype != ours.dtype or (shape != ours.shape and fixed):
-                    raise ValueError(
-                        f"'{name}' is {dtype} of shape {tuple(shape)} in the checkpoint, and "
-                        f"{ours.dtype} of shape {tuple(ours.shape)} in the model"
-                    )
-            if dtensors.is_dtensor(ours):
-                self.model_state[key] = dtensors.placed_like(self._plan_leaf(leaf, ours), ours)
-            else:
-                self.model_state[key] = self._plan_leaf(leaf)
+    def _plan_state(
+        self, name: str, param: torch.Tensor, wanted: Shard | None, has_masters: bool
+    ) -> dict[Any, Any]:
+        leaves, converted = self._saved_state(name), self.weights.changes_dtype(param)
+        state = {
+            key: self._plan_entry(key, leaf, param, wanted)
+            for key, leaf in leaves.items()
+            if key != _state.MASTER or (has_masters and not converted)
+        }
+        if leaves and has_masters and converted and param.dtype in weights.NARROW:
+            read = functools.partial(self.weights.read_as_master, param, wanted)
+            master = self._now_or_later(param, _state.MASTER, wanted, torch.float32, read)
+            state[_state.MASTER] = master
+        return _split_state.exported(_state.with_shard_keys(state, param, wanted), param)
 
     def _plan_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         saved = self._index["optimizer"]
@@ -152,34 +176,45 @@ class Restorer:
             raise ValueError("the checkpoint has no optimizer state, so pass the model alone")
         ours = gradients_of(optimizer)
         named = names.names_by_group(model, optimizer)
-        self._check_groups(named, names.algorithms(optimizer))
+        self._mismatches.compare_groups(saved["groups"], named, names.algorithms(optimizer))
         groups, states = [], dict(saved["other_state"])
         numbers = itertools.count()
         left_out = (*_fingerprint.IMPLEMENTATION, *([] if ours else [_state.EXTRAS]))
-        rows = zip(optimizer.param_groups, named, saved["groups"], strict=True)
-        for group, own, saved_group in rows:
-            settings = {k: v for k, v in saved_group["settings"].items() if k not in left_out}
+        # A group that the checkpoint lacks keeps its settings.
+        all_settings = itertools.chain(
+            (g["settings"] for g in saved["groups"]), itertools.repeat({})
+        )
+        for group, own, values in zip(optimizer.param_groups, named, all_settings, strict=False):
+            settings = {k: v for k, v in values.items() if k not in left_out}
             indices = [next(numbers) for _ in own]
             groups.append(group | settings | {"params": indices})
             for param, name, index in zip(group["params"], own, indices, strict=True):
+                if name in self._mismatches.left_out:
+                    continue
                 local = ours.binding.local_params.get(id(param)) if ours else None
                 wanted = None if local is None else local.shard
                 self._check_same_shard(name, param, wanted)
+                if self.weights.changes_dtype(param):
+                    self.weights.use_master(param, self._master_key(name))
                 if local is not None and local.elsewhere:
                     if name in saved["state"]:
                         states[index] = _whole_state.note_of(local)
-                    continue
-                state = {
-                    key: self._plan_entry(leaf, param, wanted)
-                    for key, leaf in self._saved_state(name).items()
-                    if ours or key != _state.MASTER
-                }
-                if state:
-                    state = _state.with_shard_keys(state, param, wanted)
-                    states[index] = _split_state.exported(state, param)
+                elif state := self._plan_state(name, param, wanted, ours is not None):
+                    states[index] = state
         self.optimizer_state = {"state": states, "param_groups": groups}
-        if gradients_of(optimizer):
+        if ours:
             check_loadable(optimizer, self.optimizer_state)
+
+    def _master_key(self, name: str) -> str | None:
+        if (leaf := self._saved_state(name).get(_state.MASTER)) is None:
+            return None
+        if "key" not in leaf:
+            raise ValueError(
+                f"the optimizer's state of '{name}' was saved in slices that cannot be joined, so "
+                "its dtype cannot change. Pass the model alone"
+            )
+        self._reader.check(leaf["key"])
+        return leaf["key"]
 
     def _saved_state(self, name: str) -> dict[Any, Any]:
         holder = self._index["optimizer"].get("held_by", {}).get(name)
@@ -195,21 +230,3 @@ class Restorer:
                 "slices cannot be cut anew. Load it with shard=True, and with the ranks and the "
                 "bucket size that saved it"
             )
-
-    def _check_groups(self, named: list[list[str]], algorithms: list[str]) -> None:
-        """Parameters may be reordered within a group. Groups may not: schedulers go by index."""
-        groups = self._index["optimizer"]["groups"]
-        saved_names = (name for group in groups for name in group["params"])
-        _check_same_names(saved_names, (name for own in named for name in own), "the optimizer")
-        if len(groups) != len(named):
-            raise ValueError(
-                f"the saved optimizer has {len(groups)} group(s), and this one {len(named)}"
-            )
-        rows = zip(groups, named, algorithms, strict=True)
-        for number, (group, own, algorithm) in enumerate(rows):
-            _check_same_names(group["params"], own, f"the optimizer's group {number}")
-            if group["algorithm"] != algorithm:
-                raise ValueError(
-                    f"the checkpoint has the state of {group['algorithm']} for group {number}, and "
-                    f"the optimizer is {algorithm}"
-                )

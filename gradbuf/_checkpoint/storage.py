@@ -1,16 +1,16 @@
 """Writes and reads parts of tensors, and bytes, with torch.distributed.checkpoint."""
 
 import io
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import metadata, planner, planner_helpers
+from torch.distributed.checkpoint import metadata, planner, planner_helpers, staging
+from torch.distributed.checkpoint.storage import WriteResult
 
-from gradbuf._buffers import LocalTensor
+from gradbuf._buffers import LocalTensor, Region, Shard
+from gradbuf._torch import dtensors
 
 _Items = dict[str, LocalTensor | bytes]
 # The default planners would take the items for nested state.
@@ -27,6 +27,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, items: _Items) -> None:
         super().__init__(**_FLAT)
         self._items = items
+        self._bytes = {key: item for key, item in items.items() if isinstance(item, bytes)}
         self._boxes = {k: item.boxes() for k, item in items.items() if not isinstance(item, bytes)}
 
     def create_local_plan(self) -> planner.SavePlan:
@@ -44,12 +45,26 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self.plan = planner.SavePlan(writes)
         return self.plan
 
+    def stage(self, plan: planner.SavePlan) -> None:
+        """Copies the plan's boxes to the host, on the current stream, and forgets all others."""
+        own: dict[str, Any] = {}
+        for write in plan.items:
+            if (key := write.index.fqn) in self._boxes:
+                corner: Any = write.index.offset
+                own.setdefault(key, {})[corner] = self._boxes[key][corner]
+        # DefaultStager would copy the whole storage of each box. This one uses the default device.
+        with torch.device("cpu"):
+            self._boxes = staging.BlockingAsyncStager().stage(own)
+        self._items = {}
+
+    def release(self) -> None:
+        self._items, self._bytes, self._boxes = {}, {}, {}
+
     def resolve_data(self, write_item: planner.WriteItem) -> torch.Tensor | io.BytesIO:
-        item = self._items[write_item.index.fqn]
-        if isinstance(item, bytes):
-            return io.BytesIO(item)
+        if (key := write_item.index.fqn) in self._bytes:
+            return io.BytesIO(self._bytes[key])
         assert write_item.index.offset is not None
-        return self._boxes[write_item.index.fqn][write_item.index.offset]
+        return self._boxes[key][write_item.index.offset]
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
@@ -66,26 +81,53 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         self.bytes = value.read()
 
 
-def write(data: Path, items: _Items, group: dist.ProcessGroup | None) -> None:
-    alone, plan = group is None or group.size() == 1, _SavePlanner(items)
-    # Copying ahead waits for the current device only, and pins the memory for good.
-    writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save({}, storage_writer=writer, planner=plan, process_group=group, no_dist=alone)
-    except dcp.CheckpointException as error:
-        # It is no Exception, so callers' handlers would miss it.
-        rank, (cause, _) = min(error.failures.items())
-        if not isinstance(cause, Exception):
-            raise cause from None
-        raise RuntimeError(f"rank {rank} could not write its part: {cause!r}") from None
+class Writer:
+    """The steps of torch's save(), in order, without the collectives between them.
+
+    A rank thus learns its share before it stages, and copies no replica that another will write.
+    """
+
+    def __init__(self, data: Path, items: _Items, rank: int) -> None:
+        self._rank = rank
+        self._planner = _SavePlanner(items)
+        self._planner.set_up_planner({}, is_coordinator=rank == 0)
+        # Copying ahead waits for the current device only, and pins the memory for good.
+        self._files = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
+        self._files.set_up_storage_writer(rank == 0)
+
+    def offer(self) -> planner.SavePlan:
+        """All that this rank could write."""
+        return self._files.prepare_local_plan(self._planner.create_local_plan())
+
+    def divide(self, offers: list[planner.SavePlan]) -> list[planner.SavePlan]:
+        """On rank 0. Returns each rank's share."""
+        shares, self._metadata = self._planner.create_global_plan(offers)
+        return self._files.prepare_global_plan(shares)
+
+    def accept(self, share: planner.SavePlan, staged: bool) -> None:
+        self._share = self._planner.finish_plan(share)
+        if staged:
+            self._planner.stage(self._share)
+
+    def write(self) -> list[WriteResult]:
+        try:
+            return self._files.write_data(self._share, self._planner).wait()
+        except Exception as error:
+            raise RuntimeError(f"rank {self._rank} could not write its part: {error!r}") from error
+        finally:
+            self._planner.release()
+
+    def write_metadata(self, written: list[list[WriteResult]]) -> None:
+        """On rank 0."""
+        self._files.finish(self._metadata, written)
 
 
 class Reader:
     """Not collective."""
 
     def __init__(self, data: Path) -> None:
+        self._data = data
+        self._readable: set[str] = set()
         self._files = dcp.FileSystemReader(data)
         self._metadata = self._files.read_metadata()
         self._files.set_up_storage_reader(self._metadata, is_coordinator=True)
@@ -116,12 +158,41 @@ class Reader:
         self._run([planner.ReadItem(kind, index, nowhere, index, nowhere, nowhere)], destination)
         return destination.bytes
 
+    def _reads(self, key: str, local: LocalTensor) -> list[planner.ReadItem]:
+        chunks = [_chunk(corner, box) for corner, box in local.boxes().items() if box.numel()]
+        found = planner_helpers.create_read_items_for_chunk_list(key, self._stored(key), chunks)
+        if sum(read.lengths.numel() for read in found) != local.tensor.numel():
+            raise RuntimeError(f"the checkpoint has only part of '{key}'")
+        return found
+
     def fill(self, tensors: dict[str, LocalTensor]) -> None:
-        reads = []
-        for key, local in tensors.items():
-            chunks = [_chunk(corner, box) for corner, box in local.boxes().items() if box.numel()]
-            found = planner_helpers.create_read_items_for_chunk_list(key, self._stored(key), chunks)
-            if sum(read.lengths.numel() for read in found) != local.tensor.numel():
-                raise RuntimeError(f"the checkpoint has only part of '{key}'")
-            reads += found
+        reads = [read for key, local in tensors.items() for read in self._reads(key, local)]
         self._run(reads, _LoadPlanner(tensors))
+
+    def _room_for(self, key: str, like: torch.Tensor | None, wanted: Shard | None) -> LocalTensor:
+        shape, dtype = self.describe(key)
+        if like is not None and wanted is None:
+            # torch's fused optimizers pair a parameter's elements with its state's by memory.
+            tensor = torch.empty_like(dtensors.local_of(like), dtype=dtype, device="cpu")
+        else:
+            shape = shape if wanted is None else torch.Size([wanted.numel])
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        return LocalTensor(tensor, wanted, None if like is None else Region.of(f"'{key}'", like))
+
+    def read(
+        self, key: str, like: torch.Tensor | None = None, wanted: Shard | None = None
+    ) -> torch.Tensor:
+        """Into host memory: the part that this rank has of `like`, or the `wanted` shard of that."""
+        local = self._room_for(key, like, wanted)
+        self.fill({key: local})
+        return local.tensor
+
+    def check(
+        self, key: str, like: torch.Tensor | None = None, wanted: Shard | None = None
+    ) -> None:
+        """Raises if read() would lack a piece, or could not open its file from this node."""
+        for read in self._reads(key, self._room_for(key, like, wanted)):
+            name = self._metadata.storage_data[read.storage_index].relative_path
+            if name not in self._readable:
+                (self._data / name).open("rb").close()
+                self._readable.add(name)

@@ -17,6 +17,8 @@ from gradbuf.optim._interface import gradients_of, undone_on_error
 def of_model(model: nn.Module) -> Iterator[None]:
     before = model.state_dict()
     for key, value in before.items():
+        if torch.is_tensor(value) and value.is_meta:
+            continue
         if is_dtensor(value):
             before[key] = placed_like(local_of(value).to("cpu", copy=True), value)
         elif torch.is_tensor(value):

@@ -87,7 +87,10 @@ def test_a_checkpoint_of_something_else_changes_nothing(rank, tmp_path):
             lambda net: setattr(net, "unused", nn.Parameter(torch.zeros(4))),
             r"'unused' is .* \(3,\)",
         ),
-        (lambda net: net.layers[3].float(), "'layers.3.weight' is torch.bfloat16"),
+        (
+            lambda net: setattr(net.norm, "num_batches_tracked", torch.tensor(0.0)),
+            "'norm.num_batches_tracked' is torch.int64",
+        ),
     ]:
         refuses(rank, tmp_path, message, module=changed(change))
     model, _ = build(rank, shard=False)

@@ -88,12 +88,13 @@ def test_no_rank_handles_more_than_its_share_of_the_state(rank, tmp_path):
     optimizer.scale_loss(model.weight.sum()).backward()
     optimizer.step()
     with (
-        mock.patch.object(storage, "write", wraps=storage.write) as write,
+        mock.patch.object(storage, "Writer", wraps=storage.Writer) as write,
         mock.patch.object(storage, "_LoadPlanner", wraps=storage._LoadPlanner) as read,
     ):
         save_checkpoint(tmp_path, model, optimizer)
         load_checkpoint(tmp_path, model, optimizer)
-    for parts in (write.call_args.args[1], read.call_args.args[0]):
+    filled = {key: part for call in read.call_args_list for key, part in call.args[0].items()}
+    for parts in (write.call_args.args[1], filled):
         sizes = [part.tensor.numel() for key, part in parts.items() if key.startswith("optimizer/")]
         assert sizes == [64 * 512 // 4] * 3
     # Nor is anything stored twice: 14 bytes a parameter, and a little for each piece.

@@ -48,7 +48,7 @@ def outcomes(table):
 
 def test_the_cases_run_under_torchrun(tmp_path):
     cases = "tiny accumulate skipped timeline optimizer gpt2 slow-link kernels counts growth"
-    cases += " tiny-steps microbatches agreement step-costs cluster"
+    cases += " tiny-steps microbatches agreement step-costs cluster checkpoint checkpoint-memory"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = bench(tmp_path, *cases.split(), "memory", launcher=torchrun)
