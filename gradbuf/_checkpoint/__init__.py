@@ -90,7 +90,7 @@ def save_checkpoint(
 
 
 def latest_checkpoint(path: str | os.PathLike[str]) -> Path | None:
-    """The whole checkpoint that was saved last in `path` or directly under it. None if there is none.
+    """The whole checkpoint that was saved last in `path` or directly under it, if there is one.
 
     Not collective. It first waits for this process's background save.
     """
@@ -116,12 +116,13 @@ def load_checkpoint(
     nothing changes. Returns the `extra` that this rank saved or, at another number of ranks,
     that the first with the same part of the model did.
     """
-    from gradbuf._checkpoint import storage
+    from gradbuf._checkpoint import host_copies, storage
 
     group = CheckpointGroup(model, process_group, "load_checkpoint", "Nothing was loaded")
     with _devices.made_current(group.device):
         with group.together():
             background.settle()
+            host_copies.release()
             strict = as_flag("strict", strict)
             optimizer = _bare(optimizer)
             root = folder.find(path)

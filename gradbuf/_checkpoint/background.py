@@ -11,6 +11,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,7 @@ class _Save(Future[None]):
         self._failure: str | None = None
         self._asked = False
         # A thread inherits `daemon`, and exit must wait for this one.
-        self.thread = threading.Thread(
-            target=self._run, args=[finish], name="gradbuf save", daemon=False
-        )
+        threading.Thread(target=self._run, args=[finish], name="gradbuf save", daemon=False).start()
 
     def _run(self, finish: Callable[[], None]) -> None:
         try:
@@ -64,16 +63,14 @@ _last: _Save | None = None
 def start(root: Path, finish: Callable[[], None]) -> Future[None]:
     global _last
     _wait_before_shutdowns()
-    save = _Save(root, finish)
-    save.thread.start()
-    _last = save
-    return save
+    _last = _Save(root, finish)
+    return _last
 
 
 def wait() -> None:
-    # The future's callbacks run on its thread, once the save is over.
-    if _last is not None and _last.thread is not threading.current_thread():
-        _last.thread.join()
+    # Not join(), which takes the thread for ended once Ctrl-C has interrupted it.
+    if _last is not None:
+        futures.wait([_last])
 
 
 def _forget() -> _Save | None:

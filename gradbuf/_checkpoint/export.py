@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,14 @@ def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
+
+
+def _ties_by_value(
+    tensors: dict[str, torch.Tensor], untrained: list[str], trained: Collection[str]
+) -> dict[str, str]:
+    """Earlier releases recorded no ties, and stored a tied weight under each of its names."""
+    twins = {a: [b for b in trained if _same_bits(tensors[a], tensors[b])] for a in untrained}
+    return {name: found[0] for name, found in twins.items() if len(found) == 1}
 
 
 class _Export:
@@ -90,11 +99,8 @@ class _Export:
                 f"the saved optimizer has no fp32 master of '{narrow[0]}' or of any other weight. "
                 "It is one of torch's, or had not stepped"
             )
-        tied = index.get("tied")
-        if tied is None:
-            # Earlier releases recorded no ties, and stored a tied weight under each of its names.
-            others = [name for name in tensors if name not in trained]
-            tied = {a: b for a in others for b in keys if _same_bits(tensors[a], tensors[b])}
+        if (tied := index.get("tied")) is None:
+            tied = _ties_by_value(tensors, [name for name in tensors if name not in trained], keys)
         for name, key in keys.items():
             tensors[name] = _state.merged(self._reader.read(key), tensors[name])
         # safetensors refuses tensors that share memory.

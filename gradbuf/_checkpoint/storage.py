@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import metadata, planner, planner_helpers, staging
+from torch.distributed.checkpoint import metadata, planner, planner_helpers
 from torch.distributed.checkpoint.storage import WriteResult
 
 from gradbuf._buffers import LocalTensor, Region, Shard
+from gradbuf._checkpoint import host_copies
 from gradbuf._torch import dtensors
 
 _Items = dict[str, LocalTensor | bytes]
@@ -46,16 +47,12 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return self.plan
 
     def stage(self, plan: planner.SavePlan) -> None:
-        """Copies the plan's boxes to the host, on the current stream, and forgets all others."""
-        own: dict[str, Any] = {}
-        for write in plan.items:
-            if (key := write.index.fqn) in self._boxes:
-                corner: Any = write.index.offset
-                own.setdefault(key, {})[corner] = self._boxes[key][corner]
-        # DefaultStager would copy the whole storage of each box. This one uses the default device.
-        with torch.device("cpu"):
-            self._boxes = staging.BlockingAsyncStager().stage(own)
-        self._items = {}
+        """Replaces the plan's boxes with copies on the host, and forgets all others."""
+        own: list[Any] = [write.index for write in plan.items if write.index.fqn in self._boxes]
+        copies = host_copies.stage([self._boxes[index.fqn][index.offset] for index in own])
+        self._items, self._boxes = {}, {}
+        for index, copy in zip(own, copies, strict=True):
+            self._boxes.setdefault(index.fqn, {})[index.offset] = copy
 
     def release(self) -> None:
         self._items, self._bytes, self._boxes = {}, {}, {}
@@ -182,7 +179,7 @@ class Reader:
     def read(
         self, key: str, like: torch.Tensor | None = None, wanted: Shard | None = None
     ) -> torch.Tensor:
-        """Into host memory: the part that this rank has of `like`, or the `wanted` shard of that."""
+        """Into host memory: this rank's part of `like`, or the `wanted` shard of that."""
         local = self._room_for(key, like, wanted)
         self.fill({key: local})
         return local.tensor

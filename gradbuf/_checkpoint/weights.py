@@ -82,7 +82,7 @@ class Weights:
             self._masters[id(param)] = key
 
     def _read_exact(self, ours: torch.Tensor, key: str, wanted: Shard | None) -> torch.Tensor:
-        like = ours if isinstance(ours, nn.Parameter) or dtensors.is_dtensor(ours) else None
+        like = ours if dtensors.is_dtensor(ours) else None
         value = self._reader.read(key, like, wanted)
         if (master := self._masters.get(id(ours))) is None:
             return value

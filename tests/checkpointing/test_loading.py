@@ -244,11 +244,11 @@ def test_a_read_that_fails_late_says_what_it_has_changed(rank, tmp_path):
         return mock.patch.object(storage.Reader, "fill", failing)
 
     with failing_at("optimizer/layers.2.bias/exp_avg"):
-        with pytest.raises(RuntimeError, match="Stale file handle. Nothing was loaded"):
+        with pytest.raises(RuntimeError, match=r"Stale file handle\. Nothing was loaded"):
             load_checkpoint(tmp_path, model, optimizer)
     assert_identical(snapshot(model, optimizer), before)
     with failing_at("model/layers.2.bias"):
-        with pytest.raises(RuntimeError, match="Stale file handle. The model may be partly"):
+        with pytest.raises(RuntimeError, match=r"Stale file handle\. The model may be partly"):
             load_checkpoint(tmp_path, model, optimizer)
     load_checkpoint(tmp_path, model, optimizer)
     assert_identical(snapshot(model, optimizer), saved)

@@ -94,7 +94,7 @@ def test_failed_and_damaged_saves_do_not_count(rank, tmp_path):
     save_checkpoint(tmp_path / "step-5", MODEL, keep=2)
     assert names_in(tmp_path) == {"step-1", "step-2", "step-5"}
     truncate(tmp_path / "step-1"), truncate(tmp_path / "step-5")
-    with pytest.raises(RuntimeError, match="no checkpoint in .* is whole"):
+    with pytest.raises(RuntimeError, match=r"no checkpoint in .* is whole"):
         latest_checkpoint(tmp_path)
 
 
