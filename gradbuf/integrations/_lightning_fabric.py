@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel
-from gradbuf.integrations import _lightning_shared, _routing
-from gradbuf.optim._interface import gradients_of, whole_state
+from gradbuf.integrations import _lightning_files, _lightning_shared, _routing
+from gradbuf.optim._interface import gradients_of
 
 
 class GradbufFabricStrategy(_lightning_shared.Registered, DDPStrategy):
@@ -73,5 +73,24 @@ class GradbufFabricStrategy(_lightning_shared.Registered, DDPStrategy):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if gradients_of(optimizer):
-            return whole_state(optimizer)
+            return _lightning_files.state_of(self, optimizer)
         return super().get_optimizer_state(optimizer)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        with _lightning_files.saving(self):
+            checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
+            if not _lightning_files.wrote(self, checkpoint, path, storage_options):
+                if self.is_global_zero:
+                    self.checkpoint_io.save_checkpoint(
+                        checkpoint=checkpoint, path=path, storage_options=storage_options
+                    )
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        named = state.items() if isinstance(state, dict) else ()
+        keys = None if gradients_of(state) else [key for key, own in named if gradients_of(own)]
+        with _lightning_files.mapping(self, keys):
+            return super().load_checkpoint(path, state, *args, **kwargs)

@@ -1,7 +1,8 @@
 """The strategy for Lightning's Trainer."""
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
-from gradbuf.integrations import _lightning_shared, _routing
-from gradbuf.optim._interface import gradients_of, whole_state
+from gradbuf.integrations import _lightning_files, _lightning_shared, _routing
+from gradbuf.optim._interface import gradients_of
 
 _CLIPS: dict[str, Callable[..., object]] = {
     "clip_grad_by_norm": functools.partial(_routing.clip_by_norm, return_norm=False),
@@ -31,6 +32,12 @@ def _clip(
             _CLIPS[method]([optimizer], params, clip_val)
     else:
         getattr(Precision, method)(plugin, optimizer, clip_val)
+
+
+def _save_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """Only here is the state that the strategy is asked for sure to come back to be written."""
+    with _lightning_files.saving(trainer.strategy):
+        Trainer.save_checkpoint(trainer, *args, **kwargs)
 
 
 class _ManualWrapper(DistributedDataParallel):
@@ -62,6 +69,9 @@ class GradbufStrategy(_lightning_shared.Registered, DDPStrategy):
         super().setup_optimizers(trainer)
         if not _routing.ours(self.optimizers) or self._undo_routing:
             return
+        ours = _routing.keeps(self, GradbufStrategy, "optimizer_state", "save_checkpoint")
+        if ours and _routing.keeps(trainer, Trainer, "save_checkpoint"):
+            vars(trainer)["save_checkpoint"] = functools.partial(_save_checkpoint, trainer)
         # The plugin keeps its class, under whose name a checkpoint stores the loss scale.
         plugin = self.precision_plugin
         if (scaler := getattr(plugin, "scaler", None)) is not None:
@@ -107,7 +117,24 @@ class GradbufStrategy(_lightning_shared.Registered, DDPStrategy):
         if (gradients := gradients_of(optimizer)) is None:
             return super().optimizer_state(optimizer)
         closed = not isinstance(self.model, DistributedDataParallel)
-        return whole_state(gradients.binding.optimizer, wrapper_closed=closed)
+        return _lightning_files.state_of(self, gradients.binding.optimizer, wrapper_closed=closed)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if not _lightning_files.wrote(self, checkpoint, filepath, storage_options):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # The optimizers do not exist yet, so any of them may be sharded.
+        with _lightning_files.mapping(self, ["optimizer_states"]):
+            return super().load_checkpoint(*args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+        # torch's optimizers keep the tensors that they are given, which are the mapped file's.
+        states = [state if gradients_of(own) else copy.deepcopy(state) for own, state in pairs]
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})
 
     def teardown(self) -> None:
         while self._undo_routing:

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradbuf._ddp.wrapper import DistributedDataParallel, engine_group_of
-from gradbuf.integrations import _frameworks, _routing
-from gradbuf.optim._interface import gradients_of, whole_state
+from gradbuf.integrations import _frameworks, _routing, _saving
+from gradbuf.optim._interface import gradients_of, is_sharded
 
 _frameworks.require("accelerate", (1, 16), (2,), "accelerate")
 
 import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
-from accelerate.utils import DynamoBackend, compile_regions  # noqa: E402
+from accelerate.utils import OPTIMIZER_NAME, DynamoBackend, compile_regions  # noqa: E402
 
 __all__ = ["Accelerator"]
 
@@ -73,10 +74,24 @@ def _bare(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def _file_name(number: int) -> str:
+    return f"{OPTIMIZER_NAME}_{number}.bin" if number else f"{OPTIMIZER_NAME}.bin"
+
+
+class _Unfinished:
+    """Stands in for an optimizer whose file is replaced afterwards.
+
+    The model's file is new by then, so after a kill it must not load beside an older optimizer's.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"gradbuf": "The save of this checkpoint did not finish."}
+
+
 class _PreparedOptimizer(AcceleratedOptimizer):
     """What prepare() returns for one of gradbuf's optimizers."""
 
-    _whole_state: dict[str, Any] | None = None
+    _save: _saving.Save | None = None
 
     @property
     def step_was_skipped(self) -> bool:
@@ -84,7 +99,10 @@ class _PreparedOptimizer(AcceleratedOptimizer):
         return self.optimizer.step_skipped
 
     def state_dict(self) -> dict[str, Any]:
-        return self._whole_state or super().state_dict()
+        if self._save is None:
+            return super().state_dict()
+        saved = self._save.state_dict(self.optimizer)
+        return saved | {"state": dict(saved["state"])}
 
     def grad_norms(self) -> dict[torch.Tensor, torch.Tensor]:
         if self.scaler is not None:
@@ -102,6 +120,7 @@ class Accelerator(accelerate.Accelerator):
 
     # Set by the Trainer. In a loop of the user's, anything may come between clipping and the step.
     _step_follows_clipping = False
+    _optimizers: list[Any]
 
     def __init__(
         self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
@@ -240,20 +259,58 @@ class Accelerator(accelerate.Accelerator):
             _routing.clip_by_value(self._bare_optimizers(), parameters, clip_value)
 
     @contextlib.contextmanager
-    def _whole_optimizer_states(self) -> Iterator[None]:
-        """Collective. Inside, one rank's state_dict() of a sharded optimizer is everyone's."""
-        ours = [o for o in self._optimizers if isinstance(o, _PreparedOptimizer)]
+    def _saving_optimizers(self) -> Iterator[_saving.Save]:
+        """Collective. Inside, state_dict() of a sharded optimizer gathers the whole state."""
+        sharded = [prepared for prepared in self._optimizers if is_sharded(prepared.optimizer)]
+        with _saving.Save() as save:
+            try:
+                for prepared in sharded:
+                    save.state_dict(prepared.optimizer)
+                    prepared._save = save
+                yield save
+            finally:
+                for prepared in sharded:
+                    prepared._save = None
+
+    @contextlib.contextmanager
+    def _standing_in(self, stand_ins: list[Any], write: Callable[[str], None]) -> Iterator[None]:
+        """save_state() takes them for the optimizers, and gives `write` the folder after its hooks.
+
+        It lists the optimizers before it calls the hooks, so those find the real ones.
+        """
+        optimizers, self._optimizers = self._optimizers, stand_ins
+        hooks, first, last = self._save_model_state_pre_hook, object(), object()
+        hooks[first] = lambda *_: setattr(self, "_optimizers", optimizers)
+        hooks.move_to_end(first, last=False)
+        hooks[last] = lambda models, weights, folder: write(folder)
         try:
-            for prepared in ours:
-                prepared._whole_state = whole_state(prepared.optimizer)
             yield
         finally:
-            for prepared in ours:
-                prepared._whole_state = None
+            self._optimizers = optimizers
+            del hooks[first], hooks[last]
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._whole_optimizer_states():
+        sharded = {n: bare for n, bare in enumerate(self._bare_optimizers()) if is_sharded(bare)}
+        stand_ins = [_Unfinished() if n in sharded else o for n, o in enumerate(self._optimizers)]
+        on_each_node = self.project_configuration.save_on_each_node
+        writes = self.is_local_main_process if on_each_node else self.is_main_process
+
+        def write(folder: str) -> None:
+            for number, optimizer in sharded.items():
+                file = Path(folder, _file_name(number)) if writes else None
+                drafts.enter_context(save.writing(save.state_dict(optimizer), file))
+
+        with (
+            self._saving_optimizers() as save,
+            contextlib.ExitStack() as drafts,
+            self._standing_in(stand_ins, write),
+        ):
             return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        ours = (n for n, bare in enumerate(self._bare_optimizers()) if gradients_of(bare))
+        with _saving.mapping(list(map(_file_name, ours))):
+            super().load_state(*args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
         self._wrappers = {}

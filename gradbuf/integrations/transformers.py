@@ -1,23 +1,29 @@
 """The transformers Trainer, with gradbuf's wrapper in place of torch's. See docs/huggingface.md."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from gradbuf.integrations import _frameworks, _routing
+from gradbuf.integrations import _frameworks, _routing, _saving
+from gradbuf.optim._interface import gradients_of, is_sharded
 
 _frameworks.require("transformers", (5, 27), (6,), "transformers")
 _frameworks.require("accelerate", (1, 16), (2,), "transformers")
 
 import accelerate  # noqa: E402
 import transformers  # noqa: E402
+from transformers.trainer import OPTIMIZER_NAME  # noqa: E402
 
 from gradbuf.integrations.accelerate import (  # noqa: E402
     Accelerator,
+    _bare,
     _check_arguments,
     _refusal,
+    _Unfinished,
     _wrapper_in,
 )
 
@@ -41,6 +47,18 @@ def _check_training_arguments(args: Any) -> None:
         )
 
 
+def _bases_take(cls: type, keyword: str) -> bool:
+    """Whether it would get through the constructors that follow ours, to one that names it."""
+    for base in cls.__mro__[cls.__mro__.index(Trainer) + 1 :]:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters
+            if keyword in parameters:
+                return True
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                break
+    return False
+
+
 class Trainer(transformers.Trainer):
     """Takes the Trainer's arguments. For a subclass of it, write `class Mine(Trainer, Theirs)`.
 
@@ -49,11 +67,19 @@ class Trainer(transformers.Trainer):
             `ddp_*` training arguments.
     """
 
+    optimizer: Any
+
     def __init__(
         self, *args: Any, gradbuf_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         self._gradbuf_kwargs = gradbuf_kwargs
+        keyword = "optimizer_cls_and_kwargs"
+        withheld = None if _bases_take(type(self), keyword) else kwargs.pop(keyword, None)
         super().__init__(*args, **kwargs)
+        if withheld is not None:
+            if self.optimizer is not None:
+                raise RuntimeError(f"gradbuf: pass `optimizers` or `{keyword}`, not both.")
+            self.optimizer_cls_and_kwargs = withheld
 
     def create_accelerator_and_postprocess(self) -> None:
         _check_training_arguments(self.args)
@@ -126,5 +152,20 @@ class Trainer(transformers.Trainer):
         return model, loader
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with self.accelerator._whole_optimizer_states():
-            super()._save_optimizer_and_scheduler(output_dir)
+        prepared, optimizer = self.optimizer, _bare(self.optimizer)
+        stock = _routing.keeps(super(), transformers.Trainer, "_save_optimizer_and_scheduler")
+        with self.accelerator._saving_optimizers() as save:
+            # Another base's way of saving may use the state on one rank, and at any point.
+            if save.made_whole(wanted=not (stock and is_sharded(optimizer))):
+                return super()._save_optimizer_and_scheduler(output_dir)
+            try:
+                self.optimizer = _Unfinished()
+                super()._save_optimizer_and_scheduler(output_dir)
+            finally:
+                self.optimizer = prepared
+            file = Path(output_dir, OPTIMIZER_NAME) if self.args.should_save else None
+            save.write(save.state_dict(optimizer), file)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with _saving.mapping([OPTIMIZER_NAME] if gradients_of(_bare(self.optimizer)) else []):
+            super()._load_optimizer_and_scheduler(checkpoint)
