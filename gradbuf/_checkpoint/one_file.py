@@ -24,7 +24,7 @@ from gradbuf._comm import Rendezvous
 from gradbuf._torch import archives
 from gradbuf.optim._interface import ScatteredTensor
 
-PIECE_BYTES = 1 << 23
+PIECE_BYTES = 1 << 22
 
 # Of the zip format: the sizes of a record's two headers without their variable fields, and where
 # each has the lengths of those fields, and the CRC-32.
@@ -115,9 +115,11 @@ def _pass_on(tensors: Sequence[ScatteredTensor], draft: _Draft | None) -> OSErro
         blank, engine = tensor.blank, tensor.engine
         device, step = engine.inventory.device, PIECE_BYTES // blank.itemsize
         with _devices.made_current(device):
+            room = min(PIECE_BYTES, blank.nbytes) + 1
+            buffer = torch.empty(room, dtype=torch.uint8, device=device)
             for first in range(0, blank.numel(), step):
                 size = min(step, blank.numel() - first) * blank.itemsize
-                message = torch.zeros(size + 1, dtype=torch.uint8, device=device)
+                message = buffer[: size + 1].zero_()
                 tensor.put_own(first, message[:size].view(blank.dtype))
                 message[size:].fill_(error is not None)
                 # Adding zeros to the bits changes none of them. Reading the last byte also keeps

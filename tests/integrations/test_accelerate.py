@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support import host_checks
 from support.huggingface_ranks import hosted
 from torch import nn
 
@@ -419,3 +420,64 @@ def test_sharded_gradients_match_torch_ddp(rank, hf):
     hf.assert_agree(rank, ours.train(), expected, False)
     assert ours.model.report().syncs == 40
     torch.testing.assert_close(ours.norms, theirs.norms)
+
+
+@hosted
+def test_hooks_other_optimizers_and_the_total_limit_go_with_sharded_state(rank, hf, tmp_path):
+    project = hf.host.utils.ProjectConfiguration(
+        str(tmp_path), automatic_checkpoint_naming=True, total_limit=1, save_on_each_node=True
+    )
+    run = Run(rank, hf, hf.ours, "sharded", project_config=project)
+    accelerator, other, seen = run.accelerator, nn.Linear(2, 2), []
+    accelerator.prepare(other, torch.optim.SGD(other.parameters(), lr=0.5))
+    run.train(range(1))
+    accelerator.save_state()
+    run.train(range(1, 2))
+    expected = run.optimizer.optimizer.full_state_dict()["state"]
+    accelerator.register_save_state_pre_hook(
+        lambda *_: rank.index or seen.append(run.optimizer.state_dict()["state"])
+    )
+    folder = accelerator.save_state()
+    assert list((tmp_path / "checkpoints").iterdir()) == [folder]
+    for found in (*seen, torch.load(folder / "optimizer.bin")["state"]):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert len(seen) == (rank.index == 0)
+    assert torch.load(folder / "optimizer_1.bin")["param_groups"][0]["lr"] == 0.5
+    weights = run.train(range(2, 4))
+    accelerator.load_state()
+    assert torch.equal(run.train(range(2, 4)), weights)
+
+
+@hosted
+def test_a_failed_save_never_leaves_a_new_model_with_an_old_optimizer(rank, hf, tmp_path):
+    run = Run(rank, hf, hf.ours, "sharded")
+    run.train(range(1))
+    run.accelerator.save_state(tmp_path)
+    expected = run.train(range(1, 3))
+
+    def fail_in(function):
+        failure = OSError("No space") if rank.index == 0 else None
+        with hf.mock.patch(function, side_effect=failure), pytest.raises(Exception, match="space"):
+            run.accelerator.save_state(tmp_path)
+        dist.barrier()
+        assert not list(tmp_path.glob(".*"))
+
+    fail_in("accelerate.utils.other.safe_save_file")
+    run.accelerator.load_state(tmp_path)
+    assert torch.equal(run.train(range(1, 3)), expected)
+    fail_in("gradbuf._checkpoint.one_file._Draft.commit")
+    with pytest.raises(ValueError, match="not an optimizer's state_dict"):
+        run.accelerator.load_state(tmp_path)
+
+
+@pytest.mark.parametrize("host", ["accelerate", "trainer"])
+@hosted
+def test_a_released_checkpoint_of_four_ranks_resumes_on_two(rank, hf, host, tmp_path):
+    host_checks.resumes_from_the_release(host, tmp_path, hf.forget_state)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("host", ["accelerate", "trainer"])
+@hosted
+def test_no_rank_holds_the_whole_state(rank, hf, host, tmp_path):
+    host_checks.keeps_the_peak_low(host, tmp_path, hf.forget_state)

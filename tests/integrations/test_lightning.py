@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from support import host_checks
 from support.ranks import on_ranks
 from support.scripts import ROOT, environment
 
@@ -393,3 +394,84 @@ def test_sharded_gradients_with_accumulation_and_clipping(rank):
     ours = t.fit(t.Automatic(m.optimizer_named("sharded_adamw")), strategy, **options)
     theirs = t.fit(t.Automatic(m.counterpart("sharded_adamw")), t.torch_ddp(), **options)
     m.assert_agree(rank, ours.lightning_module, theirs.lightning_module, m.ROUNDING)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_lightnings_housekeeping_goes_with_sharded_state(rank, save_last, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    m, t = support()
+    make = m.optimizer_named("sharded_adamw")
+    best = {"monitor": "epoch", "mode": "max", "save_top_k": 2}
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_last=save_last, **best)
+    options = {"batches": range(2), "callbacks": [saver]}
+    straight, first, resumed = (t.Automatic(make) for _ in range(3))
+    t.fit(straight, batches=range(2), max_epochs=4)
+    t.fit(first, max_epochs=3, enable_checkpointing=True, **options)
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {"epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt"}
+    loaded = t.Automatic.load_from_checkpoint(tmp_path / "last.ckpt", make_optimizer=make)
+    m.assert_agree(rank, loaded, first)
+    trainer = t.fit(resumed, resume="last", max_epochs=4, enable_checkpointing=True, **options)
+    m.assert_agree(rank, resumed, straight)
+    trainer.save_checkpoint(tmp_path / "weights", weights_only=True)
+    assert "optimizer_states" not in torch.load(tmp_path / "weights")
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("way", ["hook", "plugin", "url", "strategy"])
+def test_whatever_handles_the_state_itself_gets_all_of_it(rank, way, tmp_path):
+    import fsspec
+    from lightning.pytorch.plugins import TorchCheckpointIO
+
+    m, t = support()
+    seen = []
+
+    class Hooked(t.Automatic):
+        def on_save_checkpoint(self, checkpoint):
+            if way == "hook" and rank.index == 0:
+                seen.append({"state": dict(checkpoint["optimizer_states"][0]["state"])})
+
+    class Plugin(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            assert type(checkpoint["optimizer_states"][0]["state"]) is dict
+            seen.extend(checkpoint["optimizer_states"])
+
+    plugins = [Plugin()] if way == "plugin" else []
+    trainer = t.fit(Hooked(m.optimizer_named("sharded_adamw")), None, range(2), plugins=plugins)
+    path = f"memory://{tmp_path.name}" if way == "url" else tmp_path / "saved"
+    if way == "strategy":
+        seen.append(trainer.strategy.optimizer_state(trainer.optimizers[0]))
+    else:
+        trainer.save_checkpoint(path)
+    theirs = t.fit(t.Automatic(m.counterpart("sharded_adamw")), t.torch_ddp(), range(2))
+    if rank.index == 0:
+        if way == "url":
+            with fsspec.open(path) as stream:
+                seen += torch.load(stream)["optimizer_states"]
+        m.assert_same_state(*seen, theirs.optimizers[0].state_dict(), m.ROUNDING)
+
+
+@on_ranks(2)
+def test_a_stock_optimizer_keeps_nothing_of_the_mapped_file(rank, tmp_path):
+    m, t = support()
+    make, path = m.counterpart("sharded_adamw"), tmp_path / "saved"
+    t.fit(t.Automatic(make), batches=range(2)).save_checkpoint(path)
+    resumed = t.fit(t.Automatic(make), batches=range(2), max_epochs=2, resume=path)
+    assert max(int(state["step"]) for state in resumed.optimizers[0].state.values()) == 4
+    with open("/proc/self/maps") as maps:
+        assert str(path) not in maps.read()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("host", ["lightning", "fabric"])
+def test_a_released_checkpoint_of_four_ranks_resumes_on_two(rank, host, tmp_path):
+    host_checks.resumes_from_the_release(host, tmp_path)
+
+
+@pytest.mark.heavy
+@on_ranks(2)
+@pytest.mark.parametrize("host", ["lightning", "fabric"])
+def test_no_rank_holds_the_whole_state(rank, host, tmp_path):
+    host_checks.keeps_the_peak_low(host, tmp_path)

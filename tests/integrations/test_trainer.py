@@ -229,3 +229,44 @@ def test_the_example_lowers_the_held_out_loss(rank, hf, flags, tmp_path):
     assert after < before
     saved = "adapter_model.safetensors" if flags else "model.safetensors"
     assert (tmp_path / "out/checkpoint-4" / saved).exists()
+
+
+@hosted
+def test_a_subclass_takes_the_optimizers_class_whatever_its_other_base(rank, hf, tmp_path):
+    t = trainers()
+
+    class Forwarding(t.transformers.Seq2SeqTrainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+        def _save_optimizer_and_scheduler(self, output_dir):
+            if self.args.should_save:
+                torch.save(self.optimizer.state_dict(), tmp_path / "elsewhere.pt")
+
+    class Mine(t.ours, Forwarding):
+        pass
+
+    arguments = t.transformers.Seq2SeqTrainingArguments(tmp_path, max_steps=1, use_cpu=True)
+    sharded = {"optimizer_cls_and_kwargs": (gradbuf.optim.AdamW, {"shard": True})}
+    trainer = Mine(t.gpt2(), arguments, train_dataset=t.passages(44), **sharded)
+    trainer.train()
+    expected = trainer.optimizer.optimizer.full_state_dict()["state"]
+    found = torch.load(tmp_path / "elsewhere.pt")["state"]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="not both"):
+        Mine(t.gpt2(), arguments, optimizers=(trainer.optimizer, None), **sharded)
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+@hosted
+def test_old_checkpoints_of_a_sharded_run_are_rotated(rank, hf, only_model, tmp_path):
+    t = trainers()
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 2}
+    listings = []
+    for host, kind in ((t.theirs, "stock"), (t.ours, "sharded")):
+        folder = tmp_path / kind
+        t.build(host, folder, kind, max_steps=3, save_only_model=only_model, **saving).train()
+        dist.barrier()
+        listings.append({str(path.relative_to(folder)) for path in folder.rglob("*")})
+    assert listings[0] == listings[1] and "checkpoint-1" not in listings[1]
+    assert ("checkpoint-3/optimizer.pt" in listings[1]) != only_model

@@ -17,7 +17,8 @@ _WORDS = ["abc", "bad", "cab", "dab", "face", "fed", "bead", "deaf"]
 _ROWS = {
     "SFT": [{"text": f"{a} {b}"} for a in _WORDS for b in _WORDS[:3]],
     "DPO": [{"prompt": f"{a} ", "chosen": a, "rejected": b} for a in _WORDS for b in ("ee", "f")],
-    "GRPO": [{"prompt": word} for word in _WORDS],
+    # The run is within one epoch. Resumed in a later one, TRL's own draws other prompts.
+    "GRPO": [{"prompt": word + letter} for word in _WORDS for letter in "abc"],
 }
 
 
