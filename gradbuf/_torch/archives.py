@@ -4,25 +4,23 @@ import pickle
 from collections.abc import Container
 from typing import IO, Any
 
-import torch
 from torch import serialization
 
 
 class _WriterWithGaps:
+    """If torch wrote storages in another way, this must fail, and not let it read the gaps'."""
+
     def __init__(self, writer: Any, addresses: Container[int]) -> None:
         self._writer = writer
         self._addresses = addresses
         self.gaps: dict[int, str] = {}
 
-    def write_record(self, name: str, data: object, size: int) -> None:
-        if isinstance(data, torch.UntypedStorage) and data.data_ptr() in self._addresses:
+    def write_record(self, name: str, data: Any, size: int) -> None:
+        if not isinstance(data, (str, bytes)) and data.data_ptr() in self._addresses:
             self.gaps[data.data_ptr()] = name
             self._writer.write_record_metadata(name, size)
         else:
             self._writer.write_record(name, data, size)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._writer, name)
 
 
 def save_with_gaps(value: object, stream: IO[bytes], addresses: Container[int]) -> dict[int, str]:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 import torch
 from lightning.fabric.plugins import TorchCheckpointIO
 from torch.optim import Optimizer

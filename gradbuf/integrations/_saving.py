@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,9 @@ class _Deferred(collections.UserDict[Any, Any]):
         return dict(self.data)
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[Any, Any]:
+        return deepcopy(self.data, memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = None if "data" in vars(self) else self.source

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,9 +94,7 @@ class _Outliner:
 
     def held_whole(self, outline: Any, value: Any, engine: Engine, weight: Any) -> Any:
         """`value` is None on all ranks but the holder."""
-        found: list[torch.Tensor] = []
-        map_plain_tensors(lambda plain: found.append(plain) or plain, value)  # type: ignore[func-returns-value]
-        plains: Iterator[torch.Tensor] = iter(found)
+        plains = iter(_plain_tensors(value))
 
         def add(like: torch.Tensor) -> torch.Tensor:
             plain = next(plains, None)
@@ -107,6 +105,17 @@ class _Outliner:
             return self._add(like, engine, part, own, weight)
 
         return map_plain_tensors(add, outline)
+
+
+def _plain_tensors(tree: Any) -> list[torch.Tensor]:
+    found = []
+
+    def note(plain: torch.Tensor) -> torch.Tensor:
+        found.append(plain)
+        return plain
+
+    map_plain_tensors(note, tree)
+    return found
 
 
 def _without_values(plain: torch.Tensor) -> torch.Tensor:

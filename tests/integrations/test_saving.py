@@ -89,7 +89,9 @@ def _save_and_go_on(rank, kind, path):
     model, optimizer = train(*build(rank, kind))
     write(rank, optimizer, path)
     before = {key: value.tolist() for key, value in model.state_dict().items()}
-    return before, [p.tolist() for p in train(model, optimizer, range(2, 4))[0].state_dict().values()]
+    return before, [
+        p.tolist() for p in train(model, optimizer, range(2, 4))[0].state_dict().values()
+    ]
 
 
 def _resume(rank, kind, path, weights, shard):
@@ -127,6 +129,34 @@ def test_a_full_disk_raises_on_all_ranks_and_keeps_the_earlier_file(rank, step, 
     dist.barrier()
     write(rank, optimizer, path)
     assert_same(torch.load(path)["optimizer"], optimizer.full_state_dict())
+
+
+@on_ranks(2)
+def test_two_optimizers_go_into_one_file_or_one_each(rank, tmp_path):
+    runs = [train(*build(rank, kind)) for kind in ("adamw", "muon")]
+    with _saving.Save() as save:
+        states = [save.state_dict(optimizer) for _, optimizer in runs]
+        for name, value in {"both": states, "second": states[1]}.items():
+            save.write(value, None if rank.index else tmp_path / name)
+    found = [*torch.load(tmp_path / "both"), torch.load(tmp_path / "second")]
+    for saved, (_, optimizer) in zip(found, [*runs, runs[1]], strict=True):
+        assert_same(saved, optimizer.full_state_dict())
+
+
+@pytest.mark.cpu_only
+def test_gaps_beyond_4_gib_are_found(tmp_path):
+    """Most of the large one stays a hole in the file."""
+    blanks = [one_file.blank_like(torch.empty(n, device="meta")) for n in (2**30 + 3, 3)]
+    values, draft = torch.tensor([1.0, 2, 3]), one_file._Draft(tmp_path / "large")
+    draft.begin([*blanks, values], {blank.data_ptr() for blank in blanks})
+    for blank in blanks:
+        draft.fill(blank, blank.nbytes - values.nbytes, values.view(torch.uint8))
+    draft.finish()
+    draft.commit()
+    assert [t[-3:].tolist() for t in torch.load(tmp_path / "large", mmap=True)] == [[1, 2, 3]] * 3
+    with zipfile.ZipFile(tmp_path / "large") as archive:
+        assert archive.read("archive/data/1") == values.numpy().tobytes()
+    (tmp_path / "large").unlink()
 
 
 @on_ranks(2)

@@ -16,7 +16,7 @@ MIB = 2**20
 # The first tensor's state is far larger than the buffer.
 SIZES = (12 * MIB, *[MIB] * 4)
 WEIGHTS, SHARE = 2 * sum(SIZES) // MIB, 12 * sum(SIZES) // 2 // MIB
-BUFFER = 24
+BUFFER = 32
 _M_MMAP_THRESHOLD = -3
 
 
@@ -45,7 +45,7 @@ def _held():
 
 
 class _Measured(Run):
-    """`peaks` has each phase's resident peak beyond what stays, and the mapped files' part in it."""
+    """`peaks` has each phase's resident peak beyond what stays, and mapped files' part in it."""
 
     def optimizer(self, params):
         optimizer = super().optimizer(params)
@@ -74,14 +74,16 @@ def keeps_the_peak_low(host, folder, reset=lambda: None):
         reset()
         getattr(run, host)()
     peaks = second.peaks
-    print(f"\n{host}, rank {dist.get_rank()}: share {SHARE} MiB, (peak, mapped) {peaks}", flush=True)
+    print(
+        f"\n{host}, rank {dist.get_rank()}: share {SHARE} MiB, (peak, mapped) {peaks}", flush=True
+    )
     dist.barrier()
     if dist.get_rank() == 0:
         shutil.rmtree(folder)
-    # The frameworks themselves may copy the weights.
-    assert peaks["save"][0] <= WEIGHTS + BUFFER < SHARE
-    assert peaks["resume"][0] <= SHARE + WEIGHTS + BUFFER < 2 * SHARE
+    assert peaks["save"][0] <= BUFFER
+    # Lightning keeps the checkpoint's weights until it has restored the rest.
+    assert peaks["resume"][0] <= SHARE + BUFFER + WEIGHTS * (host == "lightning")
     if "load again" in peaks:
         # The old state is kept until the new one is in place. The system can drop mapped pages.
         peak, mapped = peaks["load again"]
-        assert max(peak - mapped, mapped) <= SHARE + WEIGHTS + BUFFER
+        assert max(peak - mapped, mapped) <= SHARE + BUFFER

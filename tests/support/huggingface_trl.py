@@ -35,7 +35,7 @@ def _vowels(completions, **_):
 
 
 def build(method, folder, optimizer=None):
-    """With no `optimizer`, which is a class and its keywords, it is TRL's own with torch's AdamW."""
+    """`optimizer` is a class and its keywords. Without it, the trainer is TRL's own."""
     hf.forget_state()
     kind, model = getattr(trl, f"{method}Trainer"), huggingface_trainer.gpt2()
     settings = {
