@@ -61,6 +61,11 @@ class Region:
             )
         return Region(tensor.shape, tuple(map(_runs, indices)))
 
+    @staticmethod
+    def of_part(shape: torch.Size, part: str) -> Region:
+        """Of the rank for which dtensors.describe_part() gave this text."""
+        return Region(shape, tuple(map(_runs, dtensors.indices_of_part(shape, part))))
+
     @property
     def local_shape(self) -> torch.Size:
         return torch.Size(sum(run.length for run in runs) for runs in self.runs)

@@ -125,6 +125,20 @@ def initializing_optimizer_state() -> bool:
     return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in frames)
 
 
+def in_checkpoint_tools() -> bool:
+    """Whether torch.distributed.checkpoint is saving or loading, or getting or setting state."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    return any(name.startswith("torch.distributed.checkpoint.state_dict") for name in modules)
+
+
+def set_nested(root: dict[Any, Any], path: Iterable[str | int], value: object) -> None:
+    """Makes the dicts and lists on the way, as torch.distributed.checkpoint does."""
+    from torch.distributed.checkpoint._traverse import set_element
+
+    set_element(root, tuple(path), value)
+
+
 def state_dict_option(name: str) -> bool:
     """Whether torch's get_state_dict() or the like is running, with this of its StateDictOptions.
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import sys
 from typing import Any
 
@@ -81,9 +82,24 @@ def is_first_copy(dtensor: Any) -> bool:
 
 def indices_of_shard(dtensor: torch.Tensor) -> list[torch.Tensor]:
     """For each dimension, the indices in the whole that this rank has, in its own order."""
-    ndim = dtensor.dim()
-    indices = [torch.arange(size, device="cpu") for size in dtensor.shape]
-    for placement, index, size in _splits(dtensor):
+    return _indices(dtensor.shape, _splits(dtensor))
+
+
+def indices_of_part(shape: torch.Size, part: str) -> list[torch.Tensor]:
+    """As indices_of_shard(), on the rank for which describe_part() gave this text."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    splits: list[tuple[Any, int, int]] = []
+    for index, size, dim, factor in re.findall(r"(\d+)of(\d+)by(\d+)(?:in(\d+))?", part):
+        kind = _StridedShard(int(dim), split_factor=int(factor)) if factor else Shard(int(dim))
+        splits.append((kind, int(index), int(size)))
+    return _indices(shape, splits)
+
+
+def _indices(shape: torch.Size, splits: list[tuple[Any, int, int]]) -> list[torch.Tensor]:
+    ndim = len(shape)
+    indices = [torch.arange(size, device="cpu") for size in shape]
+    for placement, index, size in splits:
         dim = placement.dim % ndim
         along = indices[dim].view([len(indices[dim]) if d == dim else 1 for d in range(ndim)])
         indices[dim] = placement._split_tensor(along, size, with_padding=False)[0][index].flatten()

@@ -1,9 +1,11 @@
 """The private functions of torch's that gradbuf replaces, each once and only when it is needed."""
 
+import contextlib
 import functools
+import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -94,3 +96,51 @@ def before_stages_reduce(hook: Callable[[torch.nn.Module], None]) -> None:
     # Importing the package takes a second, and a program that runs a schedule has done so.
     if (module := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
         _extend_stages(module._PipelineStageBase, hook)
+
+
+def replace_optimizer_setters(
+    ours_in: Callable[[Any], Any], arrange: Callable[..., Iterable[dict[str, Any]]]
+) -> None:
+    """For the optimizers in which `ours_in` finds one, changes get_state_dict() and the like.
+
+    They no longer step it to make state. To load, they pass it what `arrange` makes of those
+    optimizers, the saved state, each parameter's names and the options.
+    """
+    from torch.distributed.checkpoint import state_dict
+
+    tools: Any = state_dict
+    initialize, load = tools._init_optim_state, tools._load_optim_state_dict
+
+    @functools.wraps(initialize)
+    def initialize_others(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if ours_in(optimizer) is None:
+            initialize(optimizer, *args, **kwargs)
+
+    @functools.wraps(load)
+    @torch.no_grad()
+    def load_apart(model: Any, optimizers: Any, saved: Any, info: Any, *args: Any) -> None:
+        ours = [optimizer for optimizer in optimizers if ours_in(optimizer) is not None]
+        load(model, tuple(o for o in optimizers if ours_in(o) is None), saved, info, *args)
+        if ours and info.handle_optim:
+            states = arrange(ours, saved, info.fqn_param_mapping, info)
+            for optimizer, state in zip(ours, states, strict=True):
+                tools._state_dict_fn(optimizer, "load_state_dict")(state_dict=state)
+
+    tools._init_optim_state, tools._load_optim_state_dict = initialize_others, load_apart
+
+
+def around_checkpoint_loads(
+    scope: Callable[[dict[str, Any], Any], contextlib.AbstractContextManager[Any]],
+) -> None:
+    """Runs torch.distributed.checkpoint.load() in scope(state, planner), with the planner yielded."""
+    from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict_loader
+
+    load = state_dict_loader._load_state_dict
+
+    @functools.wraps(load)
+    def load_in_scope(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(load).bind(*args, **kwargs).arguments
+        with scope(given["state_dict"], given.get("planner") or DefaultLoadPlanner()) as planner:
+            return load(**given | {"planner": planner})
+
+    state_dict_loader._load_state_dict = load_in_scope

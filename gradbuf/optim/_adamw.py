@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradbuf import _C, _torch
 from gradbuf._errors import as_flag
+from gradbuf._torch.dtensors import local_of
 from gradbuf.kernels import step_kernels, uploads
 from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.kernels.rounding_reference import Rounding
@@ -15,6 +16,7 @@ from gradbuf.kernels.step_reference import AdamColumns, AdamRow
 from gradbuf.optim import _fingerprint, _moments, _state
 from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
+from gradbuf.optim._dcp.targets import Target
 from gradbuf.optim._decision import AdamSettings, Tokens
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._state import LocalParam, State
@@ -122,6 +124,18 @@ class AdamW(MainGradOptimizer):
 
     def _in_own_dtypes(self, state: State) -> State:
         return _moments.in_dtype(state, self._binding.options.moments_dtype)
+
+    def _initial_state(self, param: torch.Tensor, target: Target) -> State:
+        dtype = self._binding.options.moments_dtype
+        state = dict(target.empty_entry(name, dtype) for name in _moments.NAMES)
+        for moment in state.values():
+            local_of(moment).zero_()
+        # A DTensor's whole master would need a collective. The first step makes one that is missing.
+        weight = local_of(param).detach()
+        if param.dtype is not torch.float32 and weight.shape == local_of(target.param).shape:
+            key, state[key] = target.empty_entry(_state.MASTER, torch.float32)
+            local_of(state[key]).copy_(target.shard.cut(weight) if target.shard else weight)
+        return {"step": torch.zeros((), dtype=torch.float32, device="cpu")} | state
 
     def _counters_on_device(self, group: dict[str, Any]) -> bool:
         return True

@@ -14,6 +14,7 @@ from gradbuf._comm import stall
 from gradbuf._engine import registry
 from gradbuf._errors import check_positive
 from gradbuf.kernels.decision_reference import Outcome
+from gradbuf.optim import _dcp
 from gradbuf.optim._binding import Binding, Options
 from gradbuf.optim._decision import AdamSettings, StepDecision, Tokens
 from gradbuf.optim._gradients import STEP, StepGradients
@@ -53,6 +54,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         self._binding = Binding(self, options, vars(self).get("_group_owners", ()))
         self._gradients = StepGradients(self._binding, scale)
         self.max_grad_norm = max_grad_norm
+        _dcp.install()
 
     def _set_up(self) -> None:
         """Collective if the model is wrapped already."""

@@ -207,8 +207,10 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
 
     def _in_own_dtypes(self, state: State) -> State:
         """gradbuf's AdamW may have saved bf16 moments. Other packages keep such ones by choice."""
-        known = all(type(inner).__module__.startswith("torch.") for inner in self._inners)
-        return _moments.in_dtype(state, torch.float32) if known else state
+        return state if self._has_foreign_state() else _moments.in_dtype(state, torch.float32)
+
+    def _has_foreign_state(self) -> bool:
+        return not all(type(inner).__module__.startswith("torch.") for inner in self._inners)
 
     def _shared_state(self) -> list[State]:
         states = (inner.state.items() for inner in self._inners)
@@ -223,7 +225,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
             inner.state.update(state or {})
 
     def _check_state(self, name: str, state: State, shape: tuple[int, ...]) -> None:
-        known = all(type(inner).__module__.startswith("torch.") for inner in self._inners)
+        known = not self._has_foreign_state()
         tensors = {key: value for key, value in state.items() if value is not None}
         _state.check_shapes(name, tensors, _PER_ELEMENT if known else [_state.MASTER], shape)
 
@@ -264,9 +266,6 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         for local in self._binding.local_params.values() if self._gradients.sharded else ():
             if local.elsewhere:
                 self.state[local.param] = _whole_state.note_of(local)
-            elif local.holder is not None:
-                # torch's tools step an optimizer that has no state, so all ranks must have some.
-                self.state.setdefault(local.param, {})
 
     def _update(self, work: Work, decide: Decide) -> None:
         decision = decide(None)

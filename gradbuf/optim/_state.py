@@ -118,12 +118,6 @@ def _split_key(key: Any, param: torch.Tensor) -> tuple[Any, Shard | None]:
     return key, Shard(tuple(local_of(param).shape), dims, int(start), int(stop))
 
 
-def without_whole_twins(state: State, param: torch.Tensor) -> State:
-    """Drops each whole entry that is also there as a shard."""
-    sharded = {plain for plain, shard in (_split_key(key, param) for key in state) if shard}
-    return {key: value for key, value in state.items() if key not in sharded}
-
-
 def check_unmixed(name: str, state: State, param: torch.Tensor) -> None:
     plain, held = with_plain_keys(state, param)
     if held is None:

@@ -19,18 +19,17 @@ from gradbuf._buffers import Shard
 from gradbuf._comm import Rendezvous, meet
 from gradbuf._engine import Engine
 from gradbuf._errors import warn
-from gradbuf._torch import state_dict_option, tree_flatten, tree_map_only, tree_unflatten
-from gradbuf._torch.dtensors import local_of
-from gradbuf.optim import (
-    _dcp_shards,
-    _fingerprint,
-    _inner,
-    _old_shards,
-    _split_state,
-    _state,
-    _whole_state,
+from gradbuf._torch import (
+    in_checkpoint_tools,
+    state_dict_option,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
 )
+from gradbuf._torch.dtensors import local_of
+from gradbuf.optim import _fingerprint, _inner, _old_shards, _split_state, _state, _whole_state
 from gradbuf.optim._binding import Binding
+from gradbuf.optim._dcp import targets
 from gradbuf.optim._gradients import StepGradients
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._state import LocalParam, State
@@ -60,6 +59,14 @@ class StoredOptimizer(torch.optim.Optimizer):
         """For one parameter's state that is being loaded."""
         return state
 
+    def _initial_state(self, param: torch.Tensor, target: targets.Target) -> State:
+        """On the host, what is as good as no state. Empty if that is not known."""
+        return {}
+
+    def _has_foreign_state(self) -> bool:
+        """Whether another package's optimizer makes it, perhaps of tensor subclasses."""
+        return False
+
     def _shared_state(self) -> list[State]:
         """Of each inner optimizer, the state that belongs to no parameter."""
         return []
@@ -88,14 +95,19 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With shard=True this is one rank's part. As in torch, the tensors are the live ones."""
+        sharded = self._gradients.sharded
+        if sharded and in_checkpoint_tools():
+            self._gradients.bind()
         with self.register_state_dict_post_hook(StoredOptimizer._add_extras, prepend=True):  # type: ignore[arg-type]
             saved = super().state_dict()
-        if self._gradients.sharded and state_dict_option("full_state_dict"):
-            self._gradients.bind()
+        if sharded and state_dict_option("full_state_dict"):
             return self._made_whole(saved, masters=True)
         return saved
 
     def _add_extras(self, saved: dict[str, Any]) -> None:
+        whole = state_dict_option("full_state_dict")
+        # torch would make these copies after we have noted which tensors are ours.
+        device = "cpu" if state_dict_option("cpu_offload") and not whole else None
         for index, param in enumerate(self._binding.params()):
             local = self._binding.local_params.get(id(param))
             if local is not None and local.elsewhere:
@@ -103,17 +115,33 @@ class StoredOptimizer(torch.optim.Optimizer):
             elif state := saved["state"].get(index):
                 # torch's optimizers would adopt our step count, and both would then advance it.
                 step = {"step": state["step"].clone()} if torch.is_tensor(state.get("step")) else {}
-                held = self._binding.held.get(param)
-                state = _state.with_shard_keys(state | step, param, held)
+                state = {key: _on(value, device) for key, value in (state | step).items()}
+                state = _state.with_shard_keys(state, param, self._binding.held.get(param))
                 saved["state"][index] = _split_state.exported(state, param)
-                if held is not None:
-                    _dcp_shards.allow_other_cuts(saved["state"][index], local_of(param).numel())
+        if not (whole and self._gradients.sharded):
+            self._make_template(saved["state"], whole)
         saved["param_groups"][0][_state.EXTRAS] = {
             "version": _state.VERSION,
             "scaler": self._gradients.scale.saved(),
             "skipped_steps": self._gradients.skips.total,
             "shared_state": self._shared_state(),
         }
+
+    def _make_template(self, states: dict[Any, State], whole: bool) -> None:
+        """Lets torch.distributed.checkpoint load into them, for which no parameter may lack one."""
+        filling, fresh = in_checkpoint_tools(), not any(self.state.values())
+        subclasses = self._has_foreign_state()
+        for index, param in enumerate(self._binding.params()):
+            if whole:
+                target = targets.Target(torch.empty(param.shape, device="meta"), None, subclasses)
+            else:
+                shard = self._binding.shard_of(param) or self._held_of(param)
+                target = targets.Target.of(param, shard, subclasses)
+            if filling and not states.get(index):
+                starts = fresh and param.requires_grad
+                initial = self._initial_state(param, target) if starts else {}
+                states[index] = initial or targets.no_state()
+            targets.remember(states.get(index, {}), target)
 
     def _by_engine(self, sharded: bool) -> dict[Engine, list[LocalParam]]:
         by_engine = collections.defaultdict(list)
@@ -170,9 +198,10 @@ class StoredOptimizer(torch.optim.Optimizer):
         self._agree_to_gather()
         to_cpu = functools.partial(_state.moved, device="cpu", copy=True)
         for index, param in enumerate(self._binding.params()):
-            state = _split_state.imported(
-                f"parameter {index}", saved["state"].pop(index, {}), param
-            )
+            state = saved["state"].pop(index, {})
+            # What _make_template() has filled in is no state.
+            state = state if self.state.get(param) or _whole_state.HELD_BY in state else {}
+            state = _split_state.imported(f"parameter {index}", state, param)
             state, held = _state.with_plain_keys(state, param)
             local = self._binding.local_params.get(id(param))
             if local is not None and local.holder is not None:
@@ -193,6 +222,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                 saved["state"][index] = whole
         # A scheduler writes into a learning rate that is a tensor.
         saved["param_groups"] = copy.deepcopy(saved["param_groups"])
+        self._make_template(saved["state"], whole=True)
         return saved
 
     @contextlib.contextmanager
@@ -223,35 +253,14 @@ class StoredOptimizer(torch.optim.Optimizer):
         """Takes this rank's state_dict() or a whole one, torch's too. An error changes nothing."""
         # Binding may move shards between the ranks, which must not be undone.
         self._gradients.bind()
-        flattened = self._gradients.sharded and state_dict_option("flatten_optimizer_state_dict")
-        if flattened and not state_dict_option("full_state_dict"):
-            raise ValueError(
-                "gradbuf: flatten_optimizer_state_dict loses the slices of a sharded optimizer. "
-                "Leave it out, or ask for full_state_dict too."
-            )
         with self._undone_on_error():
             saved = state_dict.copy()
             for hook in self._optimizer_load_state_dict_pre_hooks.values():
                 saved = hook(self, saved) or saved
             self._gradients.bind()
-            if state_dict_option("broadcast_from_rank0"):
-                self._check_broadcast(saved)
             self._take(self._with_present_shards(saved))
             for post_hook in self._optimizer_load_state_dict_post_hooks.values():
                 post_hook(self)
-
-    def _check_broadcast(self, saved: dict[str, Any]) -> None:
-        """Collective. torch leaves on rank 0 the entries that the optimizer did not have yet."""
-        indices = (index for group in saved["param_groups"] for index in group["params"])
-        found = (sorted(map(str, saved["state"].get(index, {}))) for index in indices)
-        keys = dict(zip(map(id, self._binding.params()), found, strict=False))
-        for rendezvous, own in self._meet("load the optimizer", sharded=False):
-            fingerprint = [f"{keys.get(id(p.param), [])} for '{p.name}'" for p in own]
-            if difference := rendezvous.first_difference(fingerprint):
-                raise RuntimeError(
-                    f"gradbuf: broadcast_from_rank0 left part of the state out: {difference}. "
-                    "Give every rank the full state, without that option."
-                )
 
     def _with_present_shards(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Collective for shards of format 1, on a wrapper with the default buckets."""
@@ -269,7 +278,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                 state = _inner.unpacked(owner, states.get(index, {}))
                 if _state.with_plain_keys(state, param)[1] is not None:
                     states[index], indices[id(param)] = state, index
-        if not indices or state_dict_option("full_state_dict"):
+        if not indices:
             return saved
         for engine, own in self._by_engine(sharded=True).items():
             own = [local for local in own if id(local.param) in indices]
@@ -337,12 +346,11 @@ class StoredOptimizer(torch.optim.Optimizer):
                 f"optimizer's have {sizes}."
             )
         found: list[tuple[torch.Tensor, _Group, Any, Shard | None]] = []
-        merged_by_torch = state_dict_option("full_state_dict")
         for number, saved_group in enumerate(saved["param_groups"]):
             group, owner = self.param_groups[number], self._binding.owner_of_group(number)
             self._check_group(number, saved_group)
             for param, index in zip(group["params"], saved_group["params"], strict=True):
-                if state := saved["state"].get(index):
+                if state := targets.without_marker(saved["state"].get(index) or {}):
                     local = self._binding.local_params.get(id(param))
                     name = f"parameter {index}" if local is None else f"'{local.name}'"
                     if local is not None and local.elsewhere:
@@ -351,9 +359,6 @@ class StoredOptimizer(torch.optim.Optimizer):
                     if local is not None or not self._gradients.sharded:
                         _whole_state.check_is_here(name, state)
                     state = _split_state.imported(name, state, param)
-                    if merged_by_torch:
-                        # torch has merged in whole entries of ours, from before the load.
-                        state = _state.without_whole_twins(state, param)
                     _state.check_unmixed(name, state, param)
                     state, held = _state.with_plain_keys(_inner.unpacked(owner, state), param)
                     # A parameter that has no shard yet is checked by _hold() when it gets one.

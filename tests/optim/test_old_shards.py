@@ -76,7 +76,7 @@ def test_torchs_checkpoint_reads_it_under_the_default_buckets(rank, kind, tmp_pa
 
     one_ranks = format_1(old[1]) if rank.index == 0 else {}
     dcp.save({"optimizer": one_ranks}, checkpoint_id=tmp_path / "half")
-    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+    with pytest.raises(dcp.CheckpointException, match="do not make up a tensor"):
         dcp.load({"optimizer": new[1]}, checkpoint_id=tmp_path / "half")
 
 
@@ -92,7 +92,7 @@ def test_the_shards_of_a_larger_parameter_are_not_read(rank, tmp_path):
     (_, larger), (_, smaller) = pairs = linear(rank, 64), linear(rank, 48)
     dcp.save({"optimizer": larger}, checkpoint_id=tmp_path)
     before = snapshot(*pairs[1])
-    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+    with pytest.raises(dcp.CheckpointException, match="do not make up a tensor"):
         dcp.load({"optimizer": smaller}, checkpoint_id=tmp_path)
     assert_identical(snapshot(*pairs[1]), before)
 

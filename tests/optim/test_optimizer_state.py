@@ -159,7 +159,7 @@ def test_slices_and_whole_state_are_never_taken_for_each_other(rank):
     before, share = snapshot(*second), dcp_state.get_optimizer_state_dict(*first)
     assert all("exp_avg" not in state for state in share["state"].values())
     options = functools.partial(dcp_state.StateDictOptions, full_state_dict=True)
-    with pytest.raises(RuntimeError, match="broadcast_from_rank0 left part of the state out"):
+    with pytest.raises(RuntimeError, match="broadcast_from_rank0 needs the full state"):
         dcp_state.set_optimizer_state_dict(
             *second, {} if rank.index else share, options=options(broadcast_from_rank0=True)
         )

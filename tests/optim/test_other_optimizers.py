@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support.oracle import wrap
 from support.ranks import on_ranks
 from support.stepping import assert_identical, masters_of, sharded_or_not
@@ -230,6 +231,12 @@ def test_quantized_state_resumes_bit_for_bit(rank, path, tmp_path):
             save_checkpoint(tmp_path, model, optimizer)
             runs = [build(rank, make, BF16, way, seed=1)]
             load_checkpoint(tmp_path, *runs[0])
+            if way != "bare":
+                dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path / way)
+                runs.append(build(rank, make, BF16, way, seed=1))
+                dcp.load(
+                    {"model": runs[1][0], "optimizer": runs[1][1]}, checkpoint_id=tmp_path / way
+                )
             for get in () if way == "bare" else (optimizer.state_dict, optimizer.full_state_dict):
                 for carry in (through_a_file, dict):
                     runs.append(build(rank, make, BF16, way, seed=1))
