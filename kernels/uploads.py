@@ -40,6 +40,11 @@ def kept_table(cells: bytes, rows: int, device: torch.device) -> torch.Tensor:
     return _kept_table(cells, rows, device, _devices.current_stream(device))
 
 
+def drop_kept_tables() -> None:
+    """Each was used only on the stream that allocated it, so its memory may be reused at once."""
+    _kept_table.cache_clear()
+
+
 @functools.lru_cache(_KEPT_TABLES)
 def _kept_table(cells: bytes, rows: int, device: torch.device, stream: object) -> torch.Tensor:
     table = torch.frombuffer(bytearray(cells), dtype=torch.int64).view(rows, -1)

@@ -99,12 +99,15 @@ def before_stages_reduce(hook: Callable[[torch.nn.Module], None]) -> None:
 
 
 def replace_optimizer_setters(
-    ours_in: Callable[[Any], Any], arrange: Callable[..., Iterable[dict[str, Any]]]
+    ours_in: Callable[[Any], Any],
+    arrange: Callable[..., Iterable[dict[str, Any]]],
+    for_others: Callable[[dict[str, Any]], dict[str, Any]],
 ) -> None:
     """For the optimizers in which `ours_in` finds one, changes get_state_dict() and the like.
 
     They no longer step it to make state. To load, they pass it what `arrange` makes of those
-    optimizers, the saved state, each parameter's names and the options.
+    optimizers, the saved state, each parameter's names and the options. Other optimizers get what
+    `for_others` makes of the saved state.
     """
     from torch.distributed.checkpoint import state_dict
 
@@ -120,7 +123,8 @@ def replace_optimizer_setters(
     @torch.no_grad()
     def load_apart(model: Any, optimizers: Any, saved: Any, info: Any, *args: Any) -> None:
         ours = [optimizer for optimizer in optimizers if ours_in(optimizer) is not None]
-        load(model, tuple(o for o in optimizers if ours_in(o) is None), saved, info, *args)
+        others = tuple(optimizer for optimizer in optimizers if ours_in(optimizer) is None)
+        load(model, others, for_others(saved), info, *args)
         if ours and info.handle_optim:
             states = arrange(ours, saved, info.fqn_param_mapping, info)
             for optimizer, state in zip(ours, states, strict=True):
@@ -132,7 +136,7 @@ def replace_optimizer_setters(
 def around_checkpoint_loads(
     scope: Callable[[dict[str, Any], Any], contextlib.AbstractContextManager[Any]],
 ) -> None:
-    """Runs torch.distributed.checkpoint.load() in scope(state, planner), with the planner yielded."""
+    """Runs torch.distributed.checkpoint.load() in scope(state, planner), which yields a planner."""
     from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict_loader
 
     load = state_dict_loader._load_state_dict
@@ -140,7 +144,14 @@ def around_checkpoint_loads(
     @functools.wraps(load)
     def load_in_scope(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(load).bind(*args, **kwargs).arguments
-        with scope(given["state_dict"], given.get("planner") or DefaultLoadPlanner()) as planner:
-            return load(**given | {"planner": planner})
+        state, keys = given["state_dict"], set(given["state_dict"])
+        with scope(state, given.get("planner") or DefaultLoadPlanner()) as planner:
+            result = load(**given | {"planner": planner})
+        # load() has passed a copy of the user's dict, and takes back only the keys that it had.
+        if keys != set(state) and (users := sys._getframe(1).f_locals.get("state_dict")):
+            for key in keys.difference(state):
+                users.pop(key, None)
+            users.update({key: value for key, value in state.items() if key not in keys})
+        return result
 
     state_dict_loader._load_state_dict = load_in_scope

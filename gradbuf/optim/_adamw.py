@@ -130,7 +130,7 @@ class AdamW(MainGradOptimizer):
         state = dict(target.empty_entry(name, dtype) for name in _moments.NAMES)
         for moment in state.values():
             local_of(moment).zero_()
-        # A DTensor's whole master would need a collective. The first step makes one that is missing.
+        # A DTensor's whole master would need a collective. A step makes one that is missing.
         weight = local_of(param).detach()
         if param.dtype is not torch.float32 and weight.shape == local_of(target.param).shape:
             key, state[key] = target.empty_entry(_state.MASTER, torch.float32)
@@ -178,8 +178,14 @@ class AdamW(MainGradOptimizer):
         else:
             kernels, rounding = step_kernels.select_for_bf16_moments(device), self._rounding(work)
         kernels.adamw(columns, decision.coefficients, proceed, rounding)
+        # The decision is kept, for its norm.
+        decision.coefficients = None
         for weight, dense in copied:
             weight.copy_(dense)
+
+    def _drop_device_tables(self) -> None:
+        super()._drop_device_tables()
+        self._steps, self._step_views, self._steps_of = torch.empty(0, device="cpu"), (), None
 
     def _rounding(self, work: Work) -> Rounding:
         if self._rounding_keys is None or self._rounding_keys.work is not work:

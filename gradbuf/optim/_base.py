@@ -13,12 +13,14 @@ from gradbuf import _torch
 from gradbuf._comm import stall
 from gradbuf._engine import registry
 from gradbuf._errors import check_positive
+from gradbuf.kernels import uploads
 from gradbuf.kernels.decision_reference import Outcome
 from gradbuf.optim import _dcp
 from gradbuf.optim._binding import Binding, Options
 from gradbuf.optim._decision import AdamSettings, StepDecision, Tokens
 from gradbuf.optim._gradients import STEP, StepGradients
 from gradbuf.optim._loss_scale import ScaleState
+from gradbuf.optim._offload import Offload
 from gradbuf.optim._scaler import Scaler
 from gradbuf.optim._skips import Skips
 from gradbuf.optim._state import LocalParam
@@ -100,6 +102,21 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         return self.scaler.scale(loss)
 
+    @_torch.disable_dynamo
+    def offload_state(self) -> None:
+        """Moves this rank's state to host memory until the next step. It waits for the device."""
+        self._binding.offload_state()
+        self._drop_device_tables()
+
+    @_torch.disable_dynamo
+    def restore_state(self) -> None:
+        """Brings offloaded state back to the device. step() does this by itself."""
+        self._binding.restore_state()
+
+    def _drop_device_tables(self) -> None:
+        """The next step makes them again."""
+        uploads.drop_kept_tables()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._gradients.start_afresh()
@@ -113,6 +130,9 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         sync = gradients.finish_for_step(tokens)
         with self._binding.on_device(), stall.during(STEP):
             work = Work() if sync.aborted else self._prepare()
+            if self._binding.offload.active:
+                # This rank has refused the step, perhaps for want of room.
+                work = Work()
             decide = functools.partial(gradients.decide_step, work, tokens, sync)
             if work:
                 self._update(work, decide)
@@ -154,6 +174,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
             "scaler": self.scaler,
             "_options": self._binding.options,
             "_held": self._binding.held,
+            "_offload": self._binding.offload,
             "skipped_steps": self.skipped_steps,
         }
 
@@ -161,8 +182,10 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         state = dict(state)
         options, held, skipped_steps = map(state.pop, ("_options", "_held", "skipped_steps"))
         max_grad_norm, scale = state.pop("_max_grad_norm"), state["scaler"]._scale  # noqa: SLF001
+        offload = state.pop("_offload", None) or Offload()
         super().__setstate__(state)
         self._assemble(options, scale, max_grad_norm)
         self._binding.held, self._gradients.skips = held, Skips(skipped_steps, scale.dynamic)
+        self._binding.offload = offload
         self.scaler._gradients = weakref.ref(self._gradients)  # noqa: SLF001
         registry.optimizers[next(_numbers)] = self

@@ -22,6 +22,7 @@ from gradbuf._errors import as_flag, warn
 from gradbuf._torch import dtensors
 from gradbuf.optim import _fingerprint, _inner, _state, _whole_state
 from gradbuf.optim._loss_scale import LossScale
+from gradbuf.optim._offload import Offload
 from gradbuf.optim._state import LocalParam
 from gradbuf.optim._work import Item, Work
 
@@ -89,6 +90,7 @@ class Binding:
         self.kind = type(optimizer).__name__ + (f"({kinds})" if inners else "")
         # What the state of a parameter covers, unless that is all of it.
         self.held: dict[torch.Tensor, Shard] = {}
+        self.offload = Offload()
         self._params: list[torch.Tensor] = []
         # The registry's version and the groups' sizes, when find() last saw a change.
         self._found_at: tuple[int, list[int]] | None = None
@@ -122,6 +124,13 @@ class Binding:
     def owner_of_group(self, number: int) -> Optimizer:
         """The optimizer that gives this group's settings and state their meaning."""
         return self._group_owners[number] if self._group_owners else self.optimizer
+
+    def offload_state(self) -> None:
+        self.offload.move_out(list(self.optimizer.state.values()))
+
+    def restore_state(self) -> None:
+        if self.offload.active:
+            self.offload.bring_back(list(self.optimizer.state.values()))
 
     def check_no_options_in_groups(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
@@ -293,11 +302,15 @@ class Binding:
     def _move_state(self, engine: Engine, whole: frozenset[int]) -> None:
         """Collective. Brings it to the ranks that own the parameters now."""
         params, states = [param for _, param in self._named(engine)], self.optimizer.state
+        offloaded = self.offload.active
+        self.restore_state()
         if sliced := [param for param in params if param in self.held]:
             _state.reshard(engine, sliced, list(map(self.shard_of, sliced)), states, self.held)
         if whole:
             params = [param for param in params if engine.slots[id(param)] in whole]
             _whole_state.rehome(engine, params, self.local_params, states)
+        if offloaded:
+            self.offload_state()
 
     def _warn_if_the_model_may_be_split(self) -> None:
         comm = self.widest.comm

@@ -354,6 +354,8 @@ class StepGradients:
             _decision.check_tokens(tokens)
             self.binding.check_no_options_in_groups()
             self._check_scale()
+            # Here, so that all ranks learn if one has no room for it.
+            self.binding.restore_state()
         except (ValueError, RuntimeError) as error:
             return error
         return None

@@ -356,6 +356,7 @@ class MixedPrecisionOptimizer(MainGradOptimizer):
         if self._showing:
             yield
             return
+        self._binding.restore_state()
         grad_enabled = torch.is_grad_enabled()
         # No step could update a master that was made in inference mode.
         with torch.inference_mode(False), torch.no_grad():

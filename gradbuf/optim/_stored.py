@@ -133,7 +133,7 @@ class StoredOptimizer(torch.optim.Optimizer):
         subclasses = self._has_foreign_state()
         for index, param in enumerate(self._binding.params()):
             if whole:
-                target = targets.Target(torch.empty(param.shape, device="meta"), None, subclasses)
+                target = targets.Target.whole(param, subclasses)
             else:
                 shard = self._binding.shard_of(param) or self._held_of(param)
                 target = targets.Target.of(param, shard, subclasses)
@@ -234,6 +234,7 @@ class StoredOptimizer(torch.optim.Optimizer):
         leaves = [_on(leaf, "cpu") for leaf in leaves]
         groups = [(group, dict(group)) for group in self.param_groups]
         held, skips = dict(self._binding.held), self._gradients.skips
+        offload = self._binding.offload
         scale, shared = self._gradients.scale.saved(), self._shared_state()
         try:
             yield
@@ -245,6 +246,7 @@ class StoredOptimizer(torch.optim.Optimizer):
                 group.clear()
                 group.update(settings)
             self._binding.held, self._gradients.skips = held, skips
+            self._binding.offload = offload
             self._gradients.scale.restore(scale)
             self._restore_shared_state(shared)
             raise
@@ -299,6 +301,7 @@ class StoredOptimizer(torch.optim.Optimizer):
         # The old state goes first, so that the device never holds both.
         self.state = collections.defaultdict(dict)
         self._binding.held = {}
+        offload = self._binding.offload = self._binding.offload.emptied()
         for param, group, state, held in found:
             wanted = self._binding.shard_of(param) or held
             on_device = self._counters_on_device(group)
@@ -308,6 +311,8 @@ class StoredOptimizer(torch.optim.Optimizer):
                 state, param, held, wanted, on_device, copy=True, to_fp32=not for_master
             )
             self.state[param] = self._in_own_dtypes(self.state[param])
+            if offload.active:
+                offload.move_out([self.state[param]])
             if wanted is not None:
                 self._binding.held[param] = wanted
         for number, values in enumerate(groups):

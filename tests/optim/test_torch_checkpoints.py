@@ -181,6 +181,18 @@ def test_torchs_options(rank, tmp_path, way, option):
 
 
 @on_ranks(2)
+def test_a_flattened_state_needs_no_key_around_it(rank, tmp_path):
+    first, second = train(*build(rank, "fused"), range(2)), build(rank, "mixed sharded")
+    options = tools.StateDictOptions(flatten_optimizer_state_dict=True)
+    dcp.save(tools.get_optimizer_state_dict(*first, options=options), checkpoint_id=tmp_path)
+    state = tools.get_optimizer_state_dict(*second, options=options)
+    dcp.load(state, checkpoint_id=tmp_path)
+    tools.set_optimizer_state_dict(*second, state, options=options)
+    second[0].load_state_dict(first[0].state_dict())
+    assert_same_run(second, first)
+
+
+@on_ranks(2)
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("own_writer", [False, True], ids=["default stager", "writer's stager"])
 def test_an_async_save_holds_the_state_at_the_call(rank, tmp_path, own_writer):
@@ -232,6 +244,50 @@ def test_a_run_of_torchs_adamw_is_continued(rank, tmp_path):
         ):
             master = state.get(index, {}).get("master_weight", ours.detach().float())
             torch.testing.assert_close(master.cpu(), theirs.detach().cpu())
+
+
+@on_ranks(2)
+def test_torchs_adamw_takes_the_state_back(rank, tmp_path):
+    model, optimizer = train(*build(rank, "fused"), [0])
+    module = Awkward().to(rank.device)
+    stock = optim.AdamW(module.parameters())
+    tools.set_optimizer_state_dict(module, stock, tools.get_optimizer_state_dict(model, optimizer))
+    assert_identical(stock.state[module.wide], optimizer.state[model.module.wide])
+    module(1).backward()
+    stock.step()
+    assert [stock.state[param]["step"] for param in (module.wide, module.late)] == [2, 1]
+
+    sharded = AppState(*train(*build(rank, "fused sharded"), [0]), full_state_dict=True)
+    dcp.save({"app": sharded}, checkpoint_id=tmp_path)
+    partial = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(
+        {"app": AppState(module, stock, strict=False)}, checkpoint_id=tmp_path, planner=partial
+    )
+    assert_identical(stock.state[module.wide], optimizer.state[model.module.wide])
+
+
+@on_ranks(2)
+def test_groups_are_matched_by_their_parameters(rank, tmp_path):
+    """The first is empty and has the loss scale. Only the second run lists a frozen weight."""
+
+    def built(first, second):
+        torch.manual_seed(0)
+        model = wrap(Awkward().to(rank.device))
+        groups = [
+            {"params": [getattr(model.module, n) for n in names]} for names in (first, second)
+        ]
+        scale = DynamicLossScale(initial=4, growth_interval=1)
+        return model, fused([{"params": []}, *groups], shard=True, loss_scale=scale)
+
+    source, resumed = (
+        built(["wide"], ["matrix", "kernel"]),
+        built(["kernel", "frozen", "matrix"], ["wide"]),
+    )
+    source[1].param_groups[1]["lr"] = 0.5
+    dcp.save({"app": AppState(*train(*source, [0]))}, checkpoint_id=tmp_path)
+    dcp.load({"app": AppState(*resumed)}, checkpoint_id=tmp_path)
+    assert_identical(*(train(*pair, [1])[0].state_dict() for pair in (resumed, source)))
+    assert resumed[1].scaler.get_scale() == 16
 
 
 @on_ranks(2)

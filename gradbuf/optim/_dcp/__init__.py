@@ -15,5 +15,7 @@ def install() -> None:
     # These import torch.distributed.checkpoint, which is slow unless an optimizer has been built.
     from gradbuf.optim._dcp import named_state, planner
 
-    patches.replace_optimizer_setters(named_state.gradbuf_optimizer_in, named_state.arranged_for)
+    patches.replace_optimizer_setters(
+        named_state.gradbuf_optimizer_in, named_state.arranged_for, named_state.for_other_optimizers
+    )
     patches.around_checkpoint_loads(planner.fitting_templates)

@@ -4,7 +4,7 @@ torch's own way first steps the optimizer, and then takes only the entries that 
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,18 @@ from torch.optim import Optimizer
 
 from gradbuf._engine import registry
 from gradbuf._torch import dtensors, map_plain_tensors
-from gradbuf.optim._dcp import flat
+from gradbuf.optim._dcp import flat, targets
 from gradbuf.optim._state import EXTRAS, SHARD_KEY, State
 from gradbuf.optim._whole_state import HELD_BY
 
 _Names = Mapping[torch.Tensor, Iterable[str]]
+
+
+class _ByName(NamedTuple):
+    states: dict[str, State]
+    settings: dict[str, State]
+    empty_groups: Iterator[State]
+    """No name leads to these, so they go by their order."""
 
 
 def gradbuf_optimizer_in(optimizer: Any) -> Optimizer | None:
@@ -26,34 +33,38 @@ def gradbuf_optimizer_in(optimizer: Any) -> Optimizer | None:
     return optimizer
 
 
+def for_other_optimizers(saved: dict[str, Any]) -> dict[str, Any]:
+    """They would take our mark of a parameter without state for its state."""
+    if not isinstance(states := saved.get("state"), dict):
+        return saved
+    marked = [name for name, s in states.items() if isinstance(s, dict) and targets.NO_STATE in s]
+    return saved | {"state": states | {name: {} for name in marked}} if marked else saved
+
+
 def arranged_for(
     optimizers: Sequence[Optimizer], saved: dict[str, Any], names: _Names, options: Any
 ) -> Iterator[dict[str, Any]]:
     """A state_dict() for each optimizer. Collective with broadcast_from_rank0."""
     if options.broadcast_from_rank0:
         saved = _from_rank_0(saved, registry.params_of(optimizers[0])[0].device)
-    if "state" not in saved:
+    groups = saved.get("param_groups", ())
+    if "state" in saved:
+        states, settings = saved["state"], {name: g for g in groups for name in g["params"]}
+    else:
         parts = flat.take_apart(dict(saved))
         states, settings = flat.section(parts, flat.STATE), flat.section(parts, flat.GROUPS)
-    else:
-        states = saved["state"]
-        settings = {name: g for g in saved.get("param_groups", ()) for name in g["params"]}
     numbered = bool(settings) and all(isinstance(name, int) for name in settings)
+    by_name = _ByName(states, settings, (group for group in groups if not group["params"]))
     for optimizer in optimizers:
-        yield saved if numbered else _arranged(optimizer, states, settings, names, options.strict)
+        yield saved if numbered else _arranged(optimizer, by_name, names, options.strict)
 
 
-def _arranged(
-    optimizer: Optimizer,
-    states: dict[str, State],
-    settings: dict[str, State],
-    names: _Names,
-    strict: bool,
-) -> dict[str, Any]:
+def _arranged(optimizer: Optimizer, saved: _ByName, names: _Names, strict: bool) -> dict[str, Any]:
     """A parameter that is in a saved group and has no state was never used, and starts afresh."""
+    states, settings, empty_groups = saved
     groups, extras, own_states = [], {}, {}
     for group in optimizer.param_groups:
-        listed, values = [], group
+        listed, values = [], group if group["params"] else next(empty_groups, group)
         for param in group["params"]:
             # A tied weight has several names, and is saved under one.
             aliases = sorted(names[param])

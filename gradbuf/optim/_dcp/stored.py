@@ -33,7 +33,7 @@ class StoredKeys:
 class Piece(NamedTuple):
     """A tensor as it was written: a box of the whole, or a flat slice of a local shard."""
 
-    index: MetadataIndex
+    address: MetadataIndex
     size: torch.Size
     dtype: torch.dtype
     shard: Shard | None = None
@@ -41,8 +41,8 @@ class Piece(NamedTuple):
 
     def boxes(self, values: torch.Tensor) -> dict[torch.Size, torch.Tensor]:
         if self.shard is None:
-            assert self.index.offset is not None
-            return {self.index.offset: values}
+            assert self.address.offset is not None
+            return {self.address.offset: values}
         return LocalTensor(values, self.shard, self.region).boxes()
 
     def may_touch(self, wanted: LocalTensor) -> bool:

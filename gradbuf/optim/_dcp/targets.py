@@ -26,12 +26,20 @@ class Target:
     shard: Shard | None
     subclasses: bool
     """Whether the state may have tensor subclasses, as another package's optimizer makes them."""
+    trainable: bool
 
     @staticmethod
     def of(param: torch.Tensor, shard: Shard | None, subclasses: bool) -> "Target":
         local = local_of(param)
         like = torch.empty_strided(local.shape, local.stride(), device="meta")
-        return Target(like if local is param else placed_like(like, param), shard, subclasses)
+        like = like if local is param else placed_like(like, param)
+        return Target(like, shard, subclasses, param.requires_grad)
+
+    @staticmethod
+    def whole(param: torch.Tensor, subclasses: bool) -> "Target":
+        """For the state that the unsplit model would have."""
+        like = torch.empty(param.shape, device="meta")
+        return Target(like, None, subclasses, param.requires_grad)
 
     def empty_entry(self, name: str, dtype: torch.dtype) -> tuple[str, torch.Tensor]:
         """A per-element entry on the host, with the key that state_dict() gives it."""

@@ -21,8 +21,8 @@ from gradbuf.optim._dcp.targets import Target
 from gradbuf.optim._state import EXTRAS, SHARD_KEY, State
 from gradbuf.optim._whole_state import HELD_BY
 
-# Settings that only some versions and kinds of AdamW have.
-_OPTIONAL = (*_fingerprint.IMPLEMENTATION, "maximize", "decoupled_weight_decay")
+# Keys of a group that only some versions and kinds of an optimizer have.
+_OPTIONAL = (*_fingerprint.IMPLEMENTATION, "maximize", "decoupled_weight_decay", "param_names")
 
 
 class Root(NamedTuple):
@@ -41,9 +41,7 @@ def roots_in(value: Any, prefix: str = "") -> Iterator[contextlib.AbstractContex
             if any(isinstance(group, dict) and EXTRAS in group for group in groups):
                 yield contextlib.nullcontext(Root(prefix, value["state"], dict(enumerate(groups))))
             return
-        keys = map(str, value)
-        # At the top, load() has made a copy, and takes back only the keys that it had.
-        if prefix and any(k.startswith(flat.GROUPS) and k.endswith(f".{EXTRAS}") for k in keys):
+        if any(k.startswith(flat.GROUPS) and k.endswith(f".{EXTRAS}") for k in map(str, value)):
             yield _nested(value, prefix)
             return
     if isinstance(value, (dict, list)):
@@ -95,8 +93,8 @@ class Fitting:
         self.reads: dict[str, Read] = {}
         # Entries that stay out of the template during the load, since torch would miss their keys.
         self._hidden: list[tuple[State, Any, Any]] = []
-        # Parameters of which nothing is stored, by name.
-        self._stateless: list[tuple[Root, Any]] = []
+        # Parameters of which nothing is stored, each with its name.
+        self._stateless: list[tuple[Root, Any, Target]] = []
 
     def unhide(self) -> None:
         for entries, key, value in self._hidden:
@@ -124,20 +122,20 @@ class Fitting:
                 if found := keys.under(prefix):
                     self._fit_state(entries, target, prefix, found, keys)
                 else:
-                    self._stateless.append((root, name))
+                    self._stateless.append((root, name, target))
                     for key in list(entries):
                         self._hide(entries, key)
 
     def settle_stateless(self) -> None:
         """A parameter that is in a saved group was never used. Any other is new, or renamed."""
-        listed = functools.cache(lambda prefix: _listed(roots[prefix]))
-        roots = {root.prefix: root for root, _ in self._stateless}
+        roots = {root.prefix: root for root, *_ in self._stateless}
+        listed = {prefix: _listed(root) for prefix, root in roots.items()}
         unused = set()
-        for root, name in self._stateless:
-            if name in listed(root.prefix):
+        for root, name, target in self._stateless:
+            if name in listed[root.prefix]:
                 root.states[name].update(targets.no_state())
                 unused.add(id(root.states[name]))
-            elif not self._partial:
+            elif target.trainable and not self._partial:
                 raise ValueError(
                     f"gradbuf: the checkpoint's optimizer has no parameter '{name}'. To leave its "
                     "state as it is, pass planner=DefaultLoadPlanner(allow_partial_load=True)."
@@ -216,7 +214,7 @@ class Fitting:
             outline = piece.boxes(torch.empty(piece.size, device="meta"))
             if count := sum(ours.numel() for ours, _ in stored.overlaps(boxes, outline)):
                 deliver = functools.partial(_scatter, piece, boxes)
-                self._add(LoadItemType.TENSOR, piece.index, piece.size, deliver, piece.dtype)
+                self._add(LoadItemType.TENSOR, piece.address, piece.size, deliver, piece.dtype)
                 covered += count
         if covered != wanted.tensor.numel():
             raise ValueError(
