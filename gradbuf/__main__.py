@@ -11,6 +11,7 @@ import torch
 
 import gradbuf
 from gradbuf import _build, _devices
+from gradbuf._checkpoint import export
 from gradbuf._install import command
 from gradbuf.kernels import grad_kernel, step_kernels
 
@@ -67,6 +68,7 @@ def main() -> int:
     checking.set_defaults(run=lambda _: 0 if check() else 1)
     for name, module, summary in [
         ("run", command, "run a script with gradbuf in place of torch's DistributedDataParallel"),
+        ("export", export, "write a checkpoint's model to one safetensors file"),
     ]:
         subparser = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(subparser)

@@ -5,17 +5,22 @@ The index is a dict. Each leaf is {"value": ...} itself or names a stored tensor
     "model": {name: leaf}
     "modules": {name: its entry in state_dict()._metadata}
     "rank_local": [names of parameters that differed between replicas]
-    "tied": {a parameter's further name: its first}, which earlier releases did not write
+    "tied": {a parameter's further name: its first}
+    "tensor": if DTensors alone split the model, and otherwise None,
+        "index": this rank's, "ranks": [the first rank of each index that has this model part]
+        "differing": [names of plain tensors that differed between those]
     "optimizer": None, or
         "groups": [{"algorithm", "params": [name], "settings"}]
         "state": {name: {entry: leaf}}, where "per_element" marks a leaf that can be sharded,
-            and "replicated" any other that was a DTensor
+            "replicated" any other that was a DTensor, and "part" one of uneven state
         "held_by": {name: the rank whose index has its state}, if another rank holds it whole
         "other_state": the entries that belong to no parameter
         "unjoinable": {name: (order, start, stop)} of state that fits only this rank's shard, if any
+        "uneven": {name: this rank's part of a DTensor whose parts had taken different steps}
     "extra": the caller's
 
 A DTensor and its state are stored in the shape of the whole, with no tensor rank in their keys.
+Uneven state is stored part by part. Earlier releases wrote no "tied", "tensor" or "uneven".
 """
 
 import math
@@ -90,6 +95,7 @@ class Contents:
         }
         self._optimizer: dict[str, Any] | None = None
         self._held_by: dict[str, int] = {}
+        self._split: dict[str, torch.Tensor] = {}
         self._state: dict[str, tuple[torch.Tensor, dict[Any, Any], Shard | None]] = {}
         if optimizer is not None:
             self._read_optimizer(model, optimizer)
@@ -169,6 +175,9 @@ class Contents:
             groups.append({"algorithm": algorithm, "params": own, "settings": settings})
             for param, index, name in zip(group["params"], values["params"], own, strict=True):
                 state = saved["state"].get(index, {})
+                if dtensors.parts_of(param) > 1:
+                    self._split[name] = param
+                    self.checksums[self._progress_key(name)] = _split_state.progress(state)
                 if _whole_state.HELD_BY in state:
                     self._held_by[name] = self._rank_of_holder(name, state[_whole_state.HELD_BY])
                 elif state:
@@ -196,6 +205,17 @@ class Contents:
         # No name in a model starts with a dot.
         return f".optimizer/{self._group.placed[0]}/{self._copies_key(name, self._state[name][0])}"
 
+    def _progress_key(self, name: str) -> str:
+        return f".progress/{self._key(name, self._split[name])}"
+
+    def _tensor_axis(self, checksums_by_rank: list[dict[str, Any]]) -> dict[str, Any] | None:
+        if not (ranks := self._group.tensor_ranks):
+            return None
+        keys = {name: self._keys[name] for name in self._model}
+        found = {n: {checksums_by_rank[r].get(key) for r in ranks} for n, key in keys.items()}
+        differing = [name for name, checksums in found.items() if len(checksums) > 1]
+        return {"index": self._group.placed[0], "ranks": ranks, "differing": differing}
+
     def _check_covered(self, name: str, param: torch.Tensor, held: Shard | None) -> None:
         owner = owner_of(param)
         if held is not None and owner is not None and owner.comm.world > 1:
@@ -216,6 +236,11 @@ class Contents:
             for name, (_, state, held) in self._state.items()
             if held is not None
             and (self._outline_key(name) in varying or any(map(_state.is_opaque, state.values())))
+        }
+        uneven = {
+            name: dtensors.describe_part(param)
+            for name, param in self._split.items()
+            if self._progress_key(name) in varying
         }
         items: dict[str, LocalTensor | bytes] = {}
 
@@ -243,6 +268,13 @@ class Contents:
             param, state, held = self._state[name]
             value = state[key]
             local, suffix, placed = dtensors.local_of(value), f"/{key}", dtensors.is_dtensor(value)
+            if name in uneven and (placed or _state.is_per_element(key, value, param, held)):
+                _check_state_joinable(name, key, local, name not in ungatherable)
+                suffix, like = f"{suffix}#{uneven[name]}", dtensors.local_of(param)
+                return leaf("optimizer", name, suffix, local, held, like) | {
+                    "per_element": True,
+                    "part": True,
+                }
             if placed and not _state.is_opaque(local):
                 kind = "per_element" if value.shape == param.shape else "replicated"
                 return leaf("optimizer", name, suffix, value, None, value) | {kind: True}
@@ -262,12 +294,18 @@ class Contents:
         states |= {name: {_whole_state.HELD_BY: {}} for name in self._held_by}
         params = (name for name, value in self._model.items() if isinstance(value, nn.Parameter))
         local = (n for n in params if self._keys[n] in varying or n in self._in_subgroups)
-        optimizer = {"state": states, "unjoinable": ungatherable, "held_by": self._held_by}
+        optimizer = {
+            "state": states,
+            "unjoinable": ungatherable,
+            "held_by": self._held_by,
+            "uneven": uneven,
+        }
         index = {
             "model": {name: leaf("model", name, "", v, None, v) for name, v in self._model.items()},
             "modules": self._modules,
             "rank_local": list(local),
             "tied": self._ties(),
+            "tensor": self._tensor_axis(checksums_by_rank),
             "optimizer": self._optimizer and self._optimizer | optimizer,
             "extra": self._extra,
         }

@@ -57,9 +57,9 @@ class _Export:
 
     def _add_part(self, index: dict[str, Any]) -> None:
         """For what one pipeline stage and expert rank holds."""
-        if index["rank_local"]:
+        if differing := index["rank_local"] + (index.get("tensor") or {}).get("differing", []):
             raise ValueError(
-                f"'{index['rank_local'][0]}' differs between the ranks that saved it, so there is "
+                f"'{differing[0]}' differs between the ranks that saved it, so there is "
                 "no one model"
             )
         keys = {name: leaf["key"] for name, leaf in index["model"].items() if "key" in leaf}
@@ -79,7 +79,7 @@ class _Export:
                 )
 
     def _master_key(self, saved: dict[str, Any], name: str) -> str | None:
-        if name in saved.get("unjoinable", {}):
+        if name in saved.get("unjoinable", {}) or name in saved.get("uneven", {}):
             raise ValueError(
                 f"the optimizer's state of '{name}' was saved in slices that cannot be joined. "
                 "Export without --masters"

@@ -64,6 +64,8 @@ class CheckpointGroup:
         self.coordinates = {axis: axes[axis][0] for axis in self.sizes}
         # This rank's index, and the size, of a tensor axis that those two leave out.
         self.placed = (0, 1)
+        # For each index on that axis, the first rank that has it and these coordinates.
+        self.tensor_ranks: list[int] = []
         accelerators = _devices.accelerators()
         devices = (tensor.device for tensor in model.parameters() if tensor.device in accelerators)
         self.device = next(devices, torch.device("cpu"))
@@ -76,6 +78,9 @@ class CheckpointGroup:
         placed, by_hand = zip(*self.gather((len(plain) < len(params), marked)), strict=True)
         if any(placed) and not any(by_hand) and "tensor" in self.sizes:
             self.placed = self.coordinates.pop("tensor"), self.sizes.pop("tensor")
+            ranks = self.gather((self.coordinates, self.placed[0]))
+            wanted = ((self.coordinates, index) for index in range(self.placed[1]))
+            self.tensor_ranks = [ranks.index(place) for place in wanted if place in ranks]
 
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.world

@@ -50,6 +50,14 @@ class Mismatches:
             )
         self.left_out[name] = "of another shape" if shape != ours.shape else "of another dtype"
 
+    def differed_between_tensor_ranks(self, names: list[str]) -> None:
+        if names and self._strict:
+            raise ValueError(
+                f"'{names[0]}' differs between the tensor ranks that saved it, so another tensor "
+                "size cannot load it. strict=False leaves it out"
+            )
+        self.left_out |= dict.fromkeys(names, "different on each tensor rank")
+
     def compare_groups(
         self, groups: list[dict[str, Any]], named: list[list[str]], algorithms: list[str]
     ) -> None:

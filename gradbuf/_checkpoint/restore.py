@@ -67,6 +67,14 @@ class Restorer:
         source = group.rank if same_world else manifest.ranks.index(group.coordinates)
         self._index_of = functools.cache(functools.partial(_read_index, reader))
         self._index = self._index_of(source)
+        self._mismatches = matching.Mismatches(strict)
+        if (axis := self._index.get("tensor")) is not None:
+            if len(axis["ranks"]) != group.placed[1]:
+                self._mismatches.differed_between_tensor_ranks(axis["differing"])
+                kept = self._index["model"].keys() - axis["differing"]
+                self._index["model"] = {name: self._index["model"][name] for name in kept}
+            elif axis["index"] != group.placed[0]:
+                self._index, same_world = self._index_of(axis["ranks"][group.placed[0]]), False
         if self._index["rank_local"] and not same_world:
             raise ValueError(
                 f"'{self._index['rank_local'][0]}' differs between the {len(manifest.ranks)} ranks "
@@ -74,7 +82,6 @@ class Restorer:
             )
         self.extra = self._index["extra"]
         self._reader = reader
-        self._mismatches = matching.Mismatches(strict)
         # The parameter, the key and the source of each entry that has a stand-in for now.
         self._later: list[tuple[torch.Tensor, Any, _Read]] | None = None
         self.model_state: dict[str, Any] = {}
@@ -129,7 +136,8 @@ class Restorer:
             return dtensors.replicated_beside(reader.read(key), param)
         plain, split = per_element and not reader.is_bytes(key), dtensors.parts_of(param) > 1
         if plain and (split or self._later is not None):
-            read = functools.partial(reader.read, key, param, wanted)
+            like = dtensors.local_of(param) if leaf.get("part") else param
+            read = functools.partial(reader.read, key, like, wanted)
             return self._now_or_later(param, entry, wanted, reader.describe(key)[1], read)
         if split:
             raise ValueError(
@@ -208,7 +216,7 @@ class Restorer:
     def _master_key(self, name: str) -> str | None:
         if (leaf := self._saved_state(name).get(_state.MASTER)) is None:
             return None
-        if "key" not in leaf:
+        if "key" not in leaf or name in self._index["optimizer"].get("uneven", {}):
             raise ValueError(
                 f"the optimizer's state of '{name}' was saved in slices that cannot be joined, so "
                 "its dtype cannot change. Pass the model alone"
@@ -222,6 +230,13 @@ class Restorer:
         return index["optimizer"]["state"].get(name, {})
 
     def _check_same_shard(self, name: str, param: torch.Tensor, wanted: Shard | None) -> None:
+        part = self._index["optimizer"].get("uneven", {}).get(name)
+        if part not in (None, dtensors.describe_part(param)):
+            raise ValueError(
+                f"the parts of '{name}' had taken different numbers of steps, since some tensor "
+                "ranks had no gradient for it. Load the optimizer's state with the tensor size "
+                "and the placements that saved it, or pass the model alone"
+            )
         saved = self._index["optimizer"].get("unjoinable", {}).get(name)
         ours = wanted and (wanted.order, wanted.start, wanted.stop)
         if saved is not None and (saved != ours or dtensors.parts_of(param) > 1):

@@ -412,8 +412,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if name in TORCH_ATTRIBUTES:
             return TORCH_ATTRIBUTES[name](self)
         raise AttributeError(
-            f"gradbuf's {type(self).__name__} has no attribute '{name}', and neither has the module "
-            "in it. docs/migrating.md lists the parts of torch's class that gradbuf lacks.",
+            f"gradbuf's {type(self).__name__} has no attribute '{name}', and neither has the "
+            "module in it. docs/migrating.md lists the parts of torch's class that gradbuf lacks.",
             name=name,
             obj=self,
         )

@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from gradbuf import _devices
 from gradbuf._buffers import Shard, check_unshared_memory
 from gradbuf._engine import Engine, registry, stock_steps
-from gradbuf._errors import as_flag, warn
+from gradbuf._errors import Refusal, as_flag, warn
 from gradbuf._torch import dtensors
+from gradbuf.kernels.grad_kernel import DTYPES
 from gradbuf.optim import _fingerprint, _inner, _state, _whole_state
 from gradbuf.optim._loss_scale import LossScale
 from gradbuf.optim._offload import Offload
@@ -357,6 +358,12 @@ class Binding:
                 f"gradbuf: '{name}' is in a wrapper for Megatron, which takes Megatron's "
                 "optimizers. For gradbuf's, use gradbuf.DistributedDataParallel."
             )
+        for wide, param in named:
+            if param.requires_grad and param.dtype not in DTYPES:
+                raise Refusal(
+                    f"gradbuf: '{wide}' is {param.dtype}, and gradbuf's optimizers take float32, "
+                    "bfloat16 and float16. Give that parameter to an optimizer of torch's."
+                )
         if engine.settings.shard_grads and not self.options.shard:
             raise ValueError(
                 f"gradbuf: the wrapper of '{name}' has shard_grads=True, so each rank has only a "

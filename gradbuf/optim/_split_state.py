@@ -4,11 +4,13 @@ Outside, nothing may take it for another tensor rank's. So in a state_dict() it 
 torch's optimizers, or a flat slice whose key names the local shard: "exp_avg#1of2by0@64:128@0,1".
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from gradbuf._buffers import Region
+from gradbuf._comm import Rendezvous, meet
 from gradbuf._torch import dtensors
 from gradbuf.optim import _state
 from gradbuf.optim._state import SHARD_KEY, State
@@ -66,6 +68,24 @@ def imported(name: str, state: State, param: torch.Tensor) -> State:
         _untagged(name, key, param): _local_value(name, key, value, param)
         for key, value in state.items()
     }
+
+
+def progress(state: State) -> str:
+    """The parts of a DTensor's state can be joined only if this is equal on their ranks."""
+    if not state:
+        return "no state"
+    return (
+        f"the state of step {float(dtensors.local_of(state['step'])):.0f}"
+        if "step" in state
+        else "state"
+    )
+
+
+def meet_other_parts(params: list[torch.Tensor], call: str) -> Iterator[Rendezvous]:
+    """Collective. One for each group that joined() would use."""
+    split = (param for param in params if dtensors.parts_of(param) > 1)
+    for group in dict.fromkeys(g for param in split for g in dtensors.splitting_groups(param)):
+        yield meet(group, call)
 
 
 def joined(key: object, value: Any, param: torch.Tensor) -> Any:

@@ -26,7 +26,7 @@ from gradbuf._torch import (
     tree_map_only,
     tree_unflatten,
 )
-from gradbuf._torch.dtensors import local_of
+from gradbuf._torch.dtensors import local_of, parts_of
 from gradbuf.optim import _fingerprint, _inner, _old_shards, _split_state, _state, _whole_state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._dcp import targets
@@ -35,6 +35,7 @@ from gradbuf.optim._skips import Skips
 from gradbuf.optim._state import LocalParam, State
 
 _Group = dict[str, Any]
+_SAVING = "save the optimizer's state"
 
 
 def _on(leaf: Any, device: torch.device | str | None) -> Any:
@@ -157,7 +158,22 @@ class StoredOptimizer(torch.optim.Optimizer):
 
     def _agree_to_gather(self) -> None:
         """Collective. All ranks raise unless each is here, and would gather the same tensors."""
-        for rendezvous, local_params in self._meet("save the optimizer's state", sharded=True):
+        split = [x for x in self._binding.local_params.values() if parts_of(x.param) > 1]
+        steps = [
+            f"{_split_state.progress(self.state.get(x.param, {}))} for '{x.name}'" for x in split
+        ]
+        with contextlib.ExitStack() as together:
+            for parts in _split_state.meet_other_parts([x.param for x in split], _SAVING):
+                if difference := parts.first_difference(steps):
+                    raise RuntimeError(
+                        f"gradbuf: the tensor ranks' parts of the optimizer's state cannot be "
+                        f"joined: {difference}. Use save_checkpoint()."
+                    )
+                together.enter_context(parts.raising_together())
+            self._agree_on_slices()
+
+    def _agree_on_slices(self) -> None:
+        for rendezvous, local_params in self._meet(_SAVING, sharded=True):
             fingerprint = []
             for local in local_params:
                 state, held = self.state.get(local.param, {}), self._held_of(local.param)

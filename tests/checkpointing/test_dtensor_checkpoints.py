@@ -1,6 +1,7 @@
 """A model with DTensor parameters resumes at any tensor size, as the unsplit one would go on."""
 
 import copy
+from datetime import timedelta
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from support.placed_model import Net, Twins, mesh_of, whole
 from support.ranks import on_ranks
 from torch.distributed.checkpoint import state_dict as tools
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import gradbuf
@@ -162,3 +164,88 @@ def test_a_dtensor_that_differs_between_replicas_is_refused(rank, tmp_path):
         run.model.up.weight.add_(run.data.get_local_rank())
     with pytest.raises(RuntimeError, match=r"'up\.weight' is a DTensor that may differ"):
         gradbuf.save_checkpoint(tmp_path, run.model)
+
+
+class Experts(torch.nn.Module):
+    """Each tensor rank runs the rows that it has, if they got a token."""
+
+    def __init__(self, mesh, statistic=0.0):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+        rows = distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)], src_data_rank=None)
+        self.weight = torch.nn.Parameter(rows)
+        self.statistics = torch.nn.Buffer(torch.full((2,), float(statistic)))
+
+    def forward(self, has_tokens):
+        return self.scale * 2 + (self.weight.to_local().square().sum() if has_tokens else 0)
+
+
+def wrapped(data, tensor, statistic=0.0):
+    groups = gradbuf.ParallelGroups(data=data, tensor=tensor)
+    return gradbuf.DistributedDataParallel(Experts(tensor, statistic), parallel_groups=groups)
+
+
+@on_ranks(4)
+def test_what_differs_between_tensor_ranks_returns_to_its_own(rank, tmp_path):
+    mesh, wide = mesh_of(dp=2, tp=2), mesh_of(dp=1, tp=4)
+    own = mesh["tp"].get_local_rank()
+    gradbuf.save_checkpoint(tmp_path, wrapped(mesh["dp"], mesh["tp"], 10 + own), extra=own)
+    fewer = wrapped(wide["dp"], mesh["tp"], -1)
+    assert gradbuf.load_checkpoint(tmp_path, fewer, process_group=mesh["tp"].get_group()) == own
+    assert fewer.statistics.tolist() == [10 + own] * 2
+
+    transposed = wrapped(mesh["tp"], mesh["dp"], -1)
+    assert gradbuf.load_checkpoint(tmp_path, transposed) == mesh["dp"].get_local_rank()
+    assert transposed.statistics.tolist() == [10 + mesh["dp"].get_local_rank()] * 2
+
+    wider = wrapped(wide["dp"], wide["tp"], -1)
+    with pytest.raises(RuntimeError, match="'statistics' differs between the tensor ranks"):
+        gradbuf.load_checkpoint(tmp_path, wider)
+    with pytest.warns(UserWarning, match="different on each tensor rank: 'statistics'"):
+        gradbuf.load_checkpoint(tmp_path, wider, strict=False)
+    assert wider.statistics.tolist() == [-1] * 2
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("idle_steps", [1, 3])
+@pytest.mark.parametrize("kind", ["stock", "ours", "sharded"])
+def test_a_part_that_had_no_gradient_resumes(rank, tmp_path, kind, idle_steps):
+    def build(data, tensor):
+        model = wrapped(data, tensor)
+        if kind == "stock":
+            return model, torch.optim.AdamW(model.parameters(), foreach=False)
+        return model, gradbuf.optim.AdamW(model.parameters(), shard=kind == "sharded")
+
+    def step(model, optimizer, has_tokens=True):
+        model(has_tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    mesh, wide = mesh_of(dp=2, tp=2), mesh_of(dp=1, tp=4)
+    run = build(mesh["dp"], mesh["tp"])
+    for number in range(3):
+        step(*run, mesh["tp"].get_local_rank() == 1 or number >= idle_steps)
+    gradbuf.save_checkpoint(tmp_path, *run)
+    if kind != "stock":
+        with pytest.raises(RuntimeError, match=r"tensor ranks' parts .* step 3 for 'weight'"):
+            run[1].full_state_dict()
+    with pytest.raises(RuntimeError, match="parts of 'weight' had taken different numbers"):
+        gradbuf.load_checkpoint(tmp_path, *build(wide["dp"], wide["tp"]))
+
+    resumed = build(wide["dp"], mesh["tp"])
+    gradbuf.load_checkpoint(tmp_path, *resumed, process_group=mesh["tp"].get_group())
+    step(*run)
+    step(*resumed)
+    assert torch.equal(resumed[0].weight.to_local(), run[0].weight.to_local())
+
+
+@on_ranks(4)
+def test_full_state_dict_on_one_rank_names_the_mistake(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    run = Twins(mesh, "ours")
+    run.train(1)
+    mesh.get_group("tp").set_timeout(timedelta(seconds=1))
+    if rank.index == 0:
+        with pytest.raises(RuntimeError, match="save the optimizer's state"):
+            run.optimizer.full_state_dict()
+    dist.barrier()

@@ -67,7 +67,10 @@ def test_what_torch_refuses_with_a_runtime_error_is_one(rank):
         (nn.ReLU(), {}),
         (nn.LazyLinear(2), {}),
         (Stack(), {"device_mesh": mesh("cpu", (1, 1))}),
-        (Stack(), {"device_mesh": mesh("cpu", (1,)), "process_group": torch.distributed.group.WORLD}),
+        (
+            Stack(),
+            {"device_mesh": mesh("cpu", (1,)), "process_group": torch.distributed.group.WORLD},
+        ),
     ]:
         for kind in (TorchDDP, gradbuf.DistributedDataParallel):
             with pytest.raises(RuntimeError):

@@ -140,7 +140,12 @@ def run_in(folder, ending, *command):
 def test_torchrun_runs_a_script_with_its_own_arguments(tmp_path):
     own = ["--", "--report", "-m", "a b"]
     ending = f"assert __name__ == '__main__' and sys.argv[1:] == {own}\nkept = train()"
-    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    torchrun = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     ours = ["-m", "gradbuf", "run", "--report", "--wire-dtype", "float16"]
     said = run_in(tmp_path, ending, "-m", *torchrun, *ours, tmp_path / "train.py", *own)
     assert "DistributedDataParallel, wire_dtype=float16\n" in said

@@ -164,4 +164,6 @@ def test_what_needs_fp32_is_refused_by_name(rank):
     model = wrap(module)
     with pytest.raises(ValueError, match=r"float64, and a model with a sharded optimizer"):
         gradbuf.optim.AdamW(module.layers[2].parameters(), shard=True)
+    with pytest.raises(ValueError, match=r"'layers\.1\.weight' is torch\.complex64, and gradbuf's"):
+        gradbuf.optim.AdamW(module.layers[1].parameters())
     assert_trains_like_autograd(rank, model, every_layer, steps=1)

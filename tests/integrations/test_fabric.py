@@ -4,6 +4,7 @@ import importlib
 
 import pytest
 import torch
+from support.installed import installed
 from support.ranks import on_ranks
 
 import gradbuf
@@ -184,3 +185,13 @@ def test_sharded_gradients_with_accumulation_and_clipping(rank):
         run.train(accumulate=True, **BY_LARGEST)
     m.assert_agree(rank, ours.model, theirs.model, m.ROUNDING)
     assert ours.model._forward_module.report().syncs == 2 * m.STEPS
+
+
+@on_ranks(2)
+def test_the_stock_strategy_runs_on_gradbuf_once_it_is_installed(rank):
+    m, f = support()
+    with installed():
+        ours = f.Run(m.sgd, "ddp").train(accumulate=True, **BY_NORM)
+    theirs = f.Run(m.sgd, f.torch_ddp()).train(accumulate=True, **BY_NORM)
+    assert type(ours.model._forward_module) is gradbuf.DistributedDataParallel
+    m.assert_agree(rank, ours.model, theirs.model)

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from support import host_checks
+from support.installed import installed
 from support.ranks import on_ranks
 from support.scripts import ROOT, environment
 
@@ -351,8 +352,8 @@ def test_what_cannot_work_is_refused_by_name(rank):
         t.GradbufStrategy(model_averaging_period=4)
     with pytest.raises(TypeError, match="bucket_size"):
         t.fit(t.Automatic(m.sgd), t.GradbufStrategy(bucket_size=1))
-    with pytest.raises((TypeError, ValueError), match="float64"):
-        t.fit(t.Automatic(m.sgd), precision="64-true")
+    with pytest.raises(ValueError, match="float64"):
+        t.fit(t.Automatic(scaled), precision="64-true")
     with pytest.raises(ValueError, match="has a loss_scale too"):
         t.fit(t.Automatic(scaled), fp16=True)
     with pytest.raises(ValueError, match="several optimizers"):
@@ -475,3 +476,26 @@ def test_a_released_checkpoint_of_four_ranks_resumes_on_two(rank, host, tmp_path
 @pytest.mark.parametrize("host", ["lightning", "fabric"])
 def test_no_rank_holds_the_whole_state(rank, host, tmp_path):
     host_checks.keeps_the_peak_low(host, tmp_path)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["Automatic", "Manual"])
+def test_the_stock_strategy_runs_on_gradbuf_once_it_is_installed(rank, kind):
+    m, t = support()
+
+    class Unedited(getattr(t, kind)):
+        def on_train_end(self):
+            self.wrapper = type(self.trainer.model)
+
+    ours, theirs = Unedited(m.sgd), Unedited(m.sgd)
+    with installed():
+        t.fit(ours, "ddp")
+    t.fit(theirs, t.torch_ddp())
+    assert ours.wrapper is gradbuf.DistributedDataParallel
+    m.assert_agree(rank, ours, theirs)
+
+
+@on_ranks(2)
+def test_double_precision(rank):
+    _, t = support()
+    t.compare(rank, t.Automatic, "stock", 0, precision="64-true")

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.huggingface_ranks import hosted
+from support.installed import installed
 
 import gradbuf
 
@@ -270,3 +271,13 @@ def test_old_checkpoints_of_a_sharded_run_are_rotated(rank, hf, only_model, tmp_
         listings.append({str(path.relative_to(folder)) for path in folder.rglob("*")})
     assert listings[0] == listings[1] and "checkpoint-1" not in listings[1]
     assert ("checkpoint-3/optimizer.pt" in listings[1]) != only_model
+
+
+@hosted
+def test_the_stock_trainer_runs_on_gradbuf_once_it_is_installed(rank, hf, tmp_path):
+    t = trainers()
+    expected = t.train(t.build(t.theirs, tmp_path, ddp_find_unused_parameters=True))
+    with installed():
+        unedited = t.build(t.theirs, tmp_path, ddp_find_unused_parameters=False)
+        hf.assert_agree(rank, t.train(unedited), expected, exactly=True)
+    assert type(unedited.model_wrapped) is gradbuf.DistributedDataParallel

@@ -12,6 +12,9 @@ import gradbuf
 @contextlib.contextmanager
 def installed(**options):
     original = DistributedDataParallel.__init__
-    with mock.patch.dict(os.environ), mock.patch.object(DistributedDataParallel, "__init__", original):
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(DistributedDataParallel, "__init__", original),
+    ):
         gradbuf.install(**options)
         yield

@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 from support.installed import installed
-
 from torch_suite import on_cpu
 from torch_suite.left_out import reason_to_leave_out
 

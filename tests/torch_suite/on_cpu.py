@@ -72,7 +72,9 @@ def suite():
 def tests_of_ddp():
     """Those that construct the class, themselves or through the suite's helpers."""
     base = suite().DistributedTest._DistTestBase
-    sources = {name: inspect.getsource(f) for name, f in inspect.getmembers(base, inspect.isfunction)}
+    sources = {
+        name: inspect.getsource(f) for name, f in inspect.getmembers(base, inspect.isfunction)
+    }
     found = {name for name, source in sources.items() if "DistributedDataParallel(" in source}
     while more := {
         name
