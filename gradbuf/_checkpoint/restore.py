@@ -189,9 +189,7 @@ class Restorer:
         numbers = itertools.count()
         left_out = (*_fingerprint.IMPLEMENTATION, *([] if ours else [_state.EXTRAS]))
         # A group that the checkpoint lacks keeps its settings.
-        all_settings = itertools.chain(
-            (g["settings"] for g in saved["groups"]), itertools.repeat({})
-        )
+        all_settings = [group["settings"] for group in saved["groups"]] + [{}] * len(named)
         for group, own, values in zip(optimizer.param_groups, named, all_settings, strict=False):
             settings = {k: v for k, v in values.items() if k not in left_out}
             indices = [next(numbers) for _ in own]

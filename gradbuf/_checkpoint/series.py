@@ -101,7 +101,7 @@ def latest(parent: Path) -> Path | None:
         return None
     times = {root: when for root in roots if (when := _saved_at(root)) is not None}
     order = sorted(times, key=lambda root: (times[root], not root.is_symlink(), _natural(root)))
-    damages = []
+    damages: list[str] = []
     for root in reversed(order):
         if (damage := folder.damage_in(root)) is None:
             for passed_over in damages:

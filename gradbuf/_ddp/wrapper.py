@@ -422,7 +422,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         state = self.__dict__ | {"process_group": None, "_expert_group": None}
         state.pop("_engine_group", None)
         state.pop(_torch.COMPILED_CALL, None)
-        state["_torch_arguments"] = state.get("_torch_arguments", {}) | {"device_mesh": None}
+        state["_torch_arguments"] = vars(self).get("_torch_arguments", {}) | {"device_mesh": None}
         if self.process_group is not None:
             on_world = self.process_group is dist.group.WORLD and not self._expert_names
             state["_on_subgroup"] = not on_world

@@ -68,7 +68,7 @@ def _report_at_the_end(group: EngineGroup) -> None:
 def construct(self: Any, *args: Any, **kwargs: Any) -> None:
     options = Options.exported()
     bound = inspect.signature(DistributedDataParallel.__init__).bind(self, *args, **kwargs)
-    self.__class__ = _on_gradbuf(type(self))
+    self.__class__ = _on_gradbuf(self.__class__)
     DistributedDataParallel.__init__(**bound.arguments | options.keywords())
     if self.device.type != "cpu":
         # Lightning constructs on a side stream, for which training does not wait.
