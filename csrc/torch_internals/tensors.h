@@ -43,7 +43,8 @@ inline bool shares_memory(const at::Tensor& tensor) {
 // Whether its values are what its memory holds.
 inline bool is_plain_memory(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.has_storage() && !tensor.is_neg() &&
-      !tensor.is_conj() && !tensor._is_zerotensor() && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+      !tensor.is_conj() && !tensor._is_zerotensor() &&
+      !tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }
 
 // These two change the tensor itself, and so every Python reference to it.

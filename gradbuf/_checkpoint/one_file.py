@@ -22,7 +22,7 @@ import torch.distributed as dist
 from gradbuf import _devices
 from gradbuf._comm import Rendezvous
 from gradbuf._torch import archives
-from gradbuf.optim._interface import ScatteredTensor
+from gradbuf.optim._outline import ScatteredTensor
 
 PIECE_BYTES = 1 << 22
 

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from gradbuf._checkpoint import one_file
 from gradbuf._comm import Rendezvous, meet
-from gradbuf.optim._interface import Outline, outline_state, whole_state
+from gradbuf.optim._interface import whole_state
+from gradbuf.optim._outline import Outline, outline_state
 
 
 def _meet_to_write() -> Rendezvous:
