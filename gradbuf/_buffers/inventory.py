@@ -186,11 +186,13 @@ class Inventory:
         self._checked_at = _registrations().count
         self._added: dict[str, nn.Parameter] = {}
 
-    def restrict(self, fp32_only: str | None) -> None:
-        """See Entry.check_trainable(). Parameters that are unfrozen later are held to it too."""
-        for entry in self.entries:
-            if entry.param.requires_grad or "main_grad" in vars(entry.param):
-                entry.check_trainable(fp32_only)
+    def restrict(self, fp32_only: str | None, allocated: Iterable[Entry] = ()) -> None:
+        """See Entry.check_trainable(). Parameters that are unfrozen later are held to it too.
+
+        Those that are `allocated` keep their slots while they are frozen.
+        """
+        for entry in (*(e for e in self.entries if e.param.requires_grad), *allocated):
+            entry.check_trainable(fp32_only)
         self.fp32_only = fp32_only
 
     def _add(self, name: str, param: nn.Parameter, direct: bool) -> None:

@@ -170,7 +170,7 @@ class Engine:
         Each slot of `whole` goes to a single rank, which may move the shards of all others.
         """
         if self.weights is None or not whole <= self.buffer.kept_whole:
-            self.inventory.restrict("a model with a sharded optimizer")
+            self.inventory.restrict("a model with a sharded optimizer", self.buffer.allocated)
             if self.weights is not None:
                 self.weights.await_gathers()
             self.buffer.restore_memory()

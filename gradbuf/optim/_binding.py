@@ -359,7 +359,9 @@ class Binding:
                 "optimizers. For gradbuf's, use gradbuf.DistributedDataParallel."
             )
         for wide, param in named:
-            if param.requires_grad and param.dtype not in DTYPES:
+            # One that has a slot can be unfrozen without the optimizer's noticing.
+            trains = param.requires_grad or registry.main_grad_owner(param)
+            if trains and param.dtype not in DTYPES:
                 raise Refusal(
                     f"gradbuf: '{wide}' is {param.dtype}, and gradbuf's optimizers take float32, "
                     "bfloat16 and float16. Give that parameter to an optimizer of torch's."

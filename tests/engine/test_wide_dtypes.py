@@ -167,3 +167,16 @@ def test_what_needs_fp32_is_refused_by_name(rank):
     with pytest.raises(ValueError, match=r"'layers\.1\.weight' is torch\.complex64, and gradbuf's"):
         gradbuf.optim.AdamW(module.layers[1].parameters())
     assert_trains_like_autograd(rank, model, every_layer, steps=1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("shard", [False, True])
+def test_freezing_after_wrapping_does_not_get_past_a_refusal(rank, shard):
+    module = Mixed().to(rank.device)
+    model = wrap(module)
+    module.requires_grad_(False).layers[2].requires_grad_()
+    model.release_grad_buffer()
+    with pytest.raises(ValueError, match=r"is torch\.(float64|complex128), and "):
+        gradbuf.optim.AdamW(module.layers[2 : 3 if shard else 4].parameters(), shard=shard)
+    module.requires_grad_()
+    assert_trains_like_autograd(rank, model, every_layer, steps=1)
