@@ -185,7 +185,10 @@ void Reducer::open(Pass::Kind kind, bool before_any_layer) {
   const PassStart start{
       reading ? Averaging() : averaging_, before_any_layer, differentiated,
       /*may_merge_later=*/!reading && !joining};
-  buffer.for_each_allocated([&](Slot& slot) { slot.open(start, queue); });
+  buffer.for_each_allocated([&](Slot& slot) {
+    slot.check_not_turned_complex();
+    slot.open(start, queue);
+  });
   if (!reading) {
     buffer.for_each_allocated([&](Slot& slot) { slot.resume_sum(averaging_, queue); });
   }

@@ -55,6 +55,14 @@ void Slot::finalize(bool reduced) {
   writes.accept_while_idle();
 }
 
+// A real slot would drop the imaginary parts.
+void Slot::check_not_turned_complex() const {
+  TORCH_CHECK(
+      !param_.is_complex() || sum.values().is_complex() || !leaf().requires_grad(), "gradbuf: '",
+      name, "' has become complex, and its main_grad is real. Convert the model before wrapping ",
+      "it, or wrap it again.");
+}
+
 void Slot::follow_param(WriteQueue& queue) {
   const at::Tensor& values = sum.values();
   TORCH_CHECK(

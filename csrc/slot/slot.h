@@ -117,6 +117,7 @@ class Slot {
   // `stepped`: an optimizer has stepped since the last pass.
   virtual void before_forward(bool stepped, WriteQueue& queue) = 0;
   virtual void mark_zeroed();
+  void check_not_turned_complex() const;
 
   // A pass calls these in this order. It opens in three steps, each for all slots and each
   // followed by a flush of the queue.

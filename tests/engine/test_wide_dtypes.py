@@ -180,3 +180,12 @@ def test_freezing_after_wrapping_does_not_get_past_a_refusal(rank, shard):
         gradbuf.optim.AdamW(module.layers[2 : 3 if shard else 4].parameters(), shard=shard)
     module.requires_grad_()
     assert_trains_like_autograd(rank, model, every_layer, steps=1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("shard_grads", [False, True])
+def test_a_real_slot_refuses_a_parameter_that_has_become_complex(rank, shard_grads):
+    model = wrap(nn.Linear(WIDTH, WIDTH, bias=False).to(rank.device), shard_grads=shard_grads)
+    model.module.weight.data = model.module.weight.data * 1j
+    with pytest.raises(RuntimeError, match=r"'weight' has become complex"):
+        model(rank.randn(WIDTH) * 1j).abs().sum().backward()
