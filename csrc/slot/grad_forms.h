@@ -96,7 +96,10 @@ struct DifferentiableForm final : CastForm {
     CastForm::publish(mean, dtype, sum, queue);
     queue.flush();
     const at::AutoGradMode differentiable(true);
-    grad = mean - (local_sum.detach() - local_sum).nan_to_num().to(dtype);
+    const at::Tensor zero = local_sum.detach() - local_sum;
+    // nan_to_num() has no derivative for complex numbers.
+    const at::Tensor finite = as_real(zero).nan_to_num();
+    grad = mean - (zero.is_complex() ? at::view_as_complex(finite) : finite).to(dtype);
   }
 };
 

@@ -189,3 +189,26 @@ def test_a_real_slot_refuses_a_parameter_that_has_become_complex(rank, shard_gra
     model.module.weight.data = model.module.weight.data * 1j
     with pytest.raises(RuntimeError, match=r"'weight' has become complex"):
         model(rank.randn(WIDTH) * 1j).abs().sum().backward()
+
+
+class Squared(Mixed):
+    def branch(self, index, x):
+        layer = self.layers[index]
+        output = layer(x.to(layer.weight.dtype))
+        return (output * output).sum().real.double()
+
+
+@on_ranks(2)
+def test_gradients_can_be_differentiated(rank):
+    def second_order(model):
+        grads = [param.grad for param in model.parameters()]
+        model.zero_grad()
+        sum((grad * (1 + 2j)).real.sum() for grad in grads).backward()
+        return [grad.detach() for grad in grads], [param.grad for param in model.parameters()]
+
+    model = wrap(Squared().to(rank.device))
+    plain = copy.deepcopy(model.module)
+    model(rank.randn(4, WIDTH), range(5)).backward(create_graph=True)
+    inputs = [Rank(index, rank.world, rank.device).randn(4, WIDTH) for index in range(rank.world)]
+    (plain(torch.cat(inputs), range(5)) / rank.world).backward(create_graph=True)
+    torch.testing.assert_close(second_order(model), second_order(plain))
