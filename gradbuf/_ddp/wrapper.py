@@ -25,6 +25,8 @@ from gradbuf._errors import as_flag
 from gradbuf._torch import patches
 
 _MISSING = object()
+# What torch's forward calls, in this order.
+_FORWARD_STEPS = ("_pre_forward", "_run_ddp_forward", "_post_forward")
 
 
 def _unsupported(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -82,6 +84,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     process_group: dist.ProcessGroup | None  # type: ignore[assignment]
     # A copy of a wrapper has this empty one until it is first trained.
     _engine_group = EngineGroup()
+    # torch's forward and _run_ddp_forward read these two.
+    _use_python_reducer = _delay_all_reduce_all_params = False
+    _overrides_forward_steps = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._overrides_forward_steps = any(
+            getattr(cls, step) is not getattr(DistributedDataParallel, step)
+            for step in _FORWARD_STEPS
+        )
 
     def __init__(
         self,
@@ -213,6 +225,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @_torch.passed_over
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._overrides_forward_steps:
+            return super().forward(*inputs, **kwargs)
         compiled = _torch.frame_compiler() is not None
         inputs, kwargs, trains = self._before_forward(inputs, kwargs, compiled)
         # This tells the compiler to cut its graph at bucket boundaries, which keeps the overlap.
@@ -243,11 +257,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _after_forward(self, output: Any) -> Any:
         return self._started().after_forward(output, self.module.training)
 
-    # torch's replicate() calls these two around a module's forward, in place of the wrapper's.
+    # torch's own forward and replicate() call these two around the module's forward.
+    @_torch.passed_over
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
-        inputs, kwargs, self._forward_trains = self._before_forward(inputs, kwargs, False)
+        compiled = _torch.frame_compiler() is not None
+        inputs, kwargs, self._forward_trains = self._before_forward(inputs, kwargs, compiled)
         return inputs, kwargs
 
+    @_torch.disable_dynamo
     def _post_forward(self, output: Any) -> Any:
         return self._after_forward(output) if self._forward_trains else output
 

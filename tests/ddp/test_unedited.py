@@ -34,6 +34,22 @@ class WithTheBasesName(TorchDDP):
         TorchDDP.__init__(self, module)
 
 
+class WithItsOwnStep(TorchDDP):
+    def _run_ddp_forward(self, x, route):
+        return super()._run_ddp_forward(x / 2, route)
+
+    def _pre_forward(self, x, route):
+        return super()._pre_forward(x * 4, route)
+
+    def _post_forward(self, output):
+        return super()._post_forward(output) * 3
+
+
+class WithTheBasesForward(TorchDDP):
+    def forward(self, x, route):
+        return TorchDDP.forward(self, x * 2, route) * 3
+
+
 def assert_trains_with_unused_layers(rank, model, module):
     plain = Unwrapped(Stack())
     plain.module.load_state_dict(module.state_dict())
@@ -55,6 +71,19 @@ def test_every_way_to_construct_torchs_class_gives_gradbufs(rank, way):
         assert_trains_with_unused_layers(rank, model, module)
     assert way == "replicate" or isinstance(model, gradbuf.DistributedDataParallel)
     assert type(TorchDDP(Stack())) is TorchDDP
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", [WithItsOwnStep, WithTheBasesForward])
+def test_a_subclass_may_build_on_the_steps_of_torchs_forward(rank, kind):
+    with installed():
+        model = kind(Stack())
+    plain = Unwrapped(Stack())
+    plain.module.load_state_dict(model.module.state_dict())
+    loss_of(model(batch(rank), range(6))).backward()
+    loss_of(plain(batch(rank) * 2, range(6)) * 3).backward()
+    for (name, param), mean in zip(model.named_parameters(), plain.means(), strict=True):
+        assert_reduced(name, param, mean)
 
 
 @on_ranks(2)
