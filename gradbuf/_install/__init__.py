@@ -35,7 +35,9 @@ def install(
     names = {"ignored_params": ignored_params, "direct_grad_params": direct_grad_params}
     Options.checked(report, bucket_cap_mb, wire_dtype, flags, names).export()
     # A rank that the program starts itself must not be left with torch's, which would never answer.
-    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    folders = [_STARTUP, *(folder for folder in others if folder not in ("", _STARTUP))]
+    path = os.environ.get("PYTHONPATH")
+    # An empty entry is the current folder, and an empty variable has no entry.
+    others = path.split(os.pathsep) if path else []
+    folders = [_STARTUP, *(folder for folder in others if folder != _STARTUP)]
     os.environ["PYTHONPATH"] = os.pathsep.join(folders)
     nn.parallel.DistributedDataParallel.__init__ = swap.construct  # type: ignore[method-assign]

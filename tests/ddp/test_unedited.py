@@ -127,6 +127,15 @@ def test_a_bad_option_installs_nothing(options, match):
     assert (TorchDDP.__init__, environment()) == before
 
 
+@pytest.mark.parametrize("before", ["", "a", "a:", ":a"])
+def test_the_programs_own_path_is_kept(monkeypatch, before):
+    """An empty entry, which `PYTHONPATH=a:$PYTHONPATH` often leaves, is the current folder."""
+    monkeypatch.setenv("PYTHONPATH", before)
+    with installed(), installed():
+        _, *after = environment()["PYTHONPATH"].split(":")
+    assert after == (before.split(":") if before else [])
+
+
 @pytest.mark.parametrize(
     ("words", "match"), [([], "name a script"), (["--bucket-cap-mb=-1", "a.py"], "positive")]
 )

@@ -4,6 +4,9 @@ Most such processes never train, so this imports neither torch nor gradbuf. It w
 program to do so, and gradbuf comes in when the first DistributedDataParallel is constructed.
 """
 
+# The program may start tools that have an older Python of their own.
+from __future__ import annotations
+
 import importlib
 import importlib.machinery
 import os
