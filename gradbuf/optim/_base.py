@@ -129,6 +129,7 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         gradients = self._gradients
         sync = gradients.finish_for_step(tokens)
         with self._binding.on_device(), stall.during(STEP):
+            self._binding.offload.hand_to_current_stream(self.state.values())
             work = Work() if sync.aborted else self._prepare()
             if self._binding.offload.active:
                 # This rank has refused the step, perhaps for want of room.

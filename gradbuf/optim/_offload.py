@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradbuf import _devices
 from gradbuf._torch import map_plain_tensors, tree_leaves, tree_map
 from gradbuf.optim._state import State
 
@@ -18,6 +19,11 @@ def _tensors_in(states: Sequence[State]) -> dict[int, torch.Tensor]:
 def _start_copy(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """A copy to the host goes into pinned memory, which torch keeps for the next time."""
     return map_plain_tensors(lambda plain: plain.detach().to(device, non_blocking=True), tensor)
+
+
+def _retain(plain: torch.Tensor) -> torch.Tensor:
+    _devices.retain_for_current_stream(plain)
+    return plain
 
 
 def _await(devices: Iterable[torch.device]) -> None:
@@ -40,6 +46,8 @@ class Offload:
 
     def __init__(self) -> None:
         self.active = False
+        # From bring_back() until the next step.
+        self._just_back = False
         # Each copy on the host, with the device that it left. Other host tensors belong there.
         self._homes: list[tuple[torch.Tensor, torch.device]] = []
 
@@ -80,4 +88,10 @@ class Offload:
         # The next step may run on another stream.
         _await({device for _, device in homes})
         _replace(states, copies)
-        self._homes, self.active = [], False
+        self._homes, self.active, self._just_back = [], False, True
+
+    def hand_to_current_stream(self, states: Iterable[State]) -> None:
+        """A step frees what it replaces, which the stream that brought it back could then reuse."""
+        if self._just_back:
+            map_plain_tensors(_retain, list(_tensors_in(list(states)).values()))
+            self._just_back = False

@@ -129,6 +129,23 @@ def test_each_call_may_have_a_stream_of_its_own(rank, way):
 
 
 @pytest.mark.accelerator
+@on_ranks(1)
+def test_a_step_may_free_what_another_stream_brought_back(rank):
+    straight = build(rank, "fused", 2)
+    model, optimizer = build(rank, "fused", 1)
+    optimizer.offload_state()
+    training, returning = new_streams(rank, 2)
+    with returning:
+        optimizer.restore_state()
+    with training:
+        hold_up(rank)
+        train(rank, model, optimizer, [1])
+    allocate_on_every_stream(rank)
+    torch.accelerator.synchronize()
+    assert_identical(snapshot(model, optimizer), snapshot(*straight))
+
+
+@pytest.mark.accelerator
 @on_ranks(2)
 @sharded_ways
 def test_saving_loading_and_wrapping_again_leave_it_on_the_host(rank, way, tmp_path):
