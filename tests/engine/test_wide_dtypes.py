@@ -167,3 +167,48 @@ def test_what_needs_fp32_is_refused_by_name(rank):
     with pytest.raises(ValueError, match=r"'layers\.1\.weight' is torch\.complex64, and gradbuf's"):
         gradbuf.optim.AdamW(module.layers[1].parameters())
     assert_trains_like_autograd(rank, model, every_layer, steps=1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("shard", [False, True])
+def test_freezing_after_wrapping_does_not_get_past_a_refusal(rank, shard):
+    module = Mixed().to(rank.device)
+    model = wrap(module)
+    module.requires_grad_(False).layers[2].requires_grad_()
+    model.release_grad_buffer()
+    with pytest.raises(ValueError, match=r"is torch\.(float64|complex128), and "):
+        gradbuf.optim.AdamW(module.layers[2 : 3 if shard else 4].parameters(), shard=shard)
+    module.requires_grad_()
+    assert_trains_like_autograd(rank, model, every_layer, steps=1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("shard_grads", [False, True])
+def test_a_real_slot_refuses_a_parameter_that_has_become_complex(rank, shard_grads):
+    model = wrap(nn.Linear(WIDTH, WIDTH, bias=False).to(rank.device), shard_grads=shard_grads)
+    model.module.weight.data = model.module.weight.data * 1j
+    with pytest.raises(RuntimeError, match=r"'weight' has become complex"):
+        model(rank.randn(WIDTH) * 1j).abs().sum().backward()
+
+
+class Squared(Mixed):
+    def branch(self, index, x):
+        layer = self.layers[index]
+        output = layer(x.to(layer.weight.dtype))
+        return (output * output).sum().real.double()
+
+
+@on_ranks(2)
+def test_gradients_can_be_differentiated(rank):
+    def second_order(model):
+        grads = [param.grad for param in model.parameters()]
+        model.zero_grad()
+        sum((grad * (1 + 2j)).real.sum() for grad in grads).backward()
+        return [grad.detach() for grad in grads], [param.grad for param in model.parameters()]
+
+    model = wrap(Squared().to(rank.device))
+    plain = copy.deepcopy(model.module)
+    model(rank.randn(4, WIDTH), range(5)).backward(create_graph=True)
+    inputs = [Rank(index, rank.world, rank.device).randn(4, WIDTH) for index in range(rank.world)]
+    (plain(torch.cat(inputs), range(5)) / rank.world).backward(create_graph=True)
+    torch.testing.assert_close(second_order(model), second_order(plain))
