@@ -63,6 +63,25 @@ def boxes_of(key: str, stored: Any, shape: torch.Size) -> list[Piece]:
     return [Piece(MetadataIndex(key, c.offsets), c.sizes, dtype) for c in stored.chunks]
 
 
+def _tiling(spans: list[tuple[int, int]], numel: int) -> set[tuple[int, int]] | None:
+    """Spans that have each element once. Tensor ranks may cut a replica at different places."""
+    # For each end that a chain of spans from 0 reaches: where the last of those starts.
+    starts = {0: 0}
+    for start, stop in sorted(spans):
+        if start < stop:
+            if stop > numel:
+                return None
+            if start in starts:
+                starts.setdefault(stop, start)
+    if numel not in starts:
+        return None
+    chain, stop = set(), numel
+    while stop:
+        chain.add((starts[stop], stop))
+        stop = starts[stop]
+    return chain
+
+
 def slices_of(
     prefix: str, stored: Iterable[tuple[re.Match[str], Any]], shape: torch.Size
 ) -> list[Piece]:
@@ -75,16 +94,17 @@ def slices_of(
         part = name.partition("#")[2]
         region = Region.of_part(shape, part) if part else None
         local = shape if region is None else region.local_shape
-        spans = sorted((start, stop) for start, stop, *_ in slices if start < stop)
-        tiles = [0, *(stop for _, stop in spans)] == [*(start for start, _ in spans), local.numel()]
+        tiling = _tiling([(start, stop) for start, stop, *_ in slices], local.numel())
         for start, stop, match, metadata in slices:
             order = tuple(int(dim) for dim in match[4].split(",") if dim)
-            if not tiles or len(order) != len(shape):
+            if tiling is None or len(order) != len(shape):
                 raise ValueError(
                     f"gradbuf: the checkpoint's slices of '{prefix}{name}' do not make up a tensor "
                     f"of shape {tuple(local)}. Either the parameter had another shape, or not all "
                     "ranks saved their state there."
                 )
+            if (start, stop) not in tiling:
+                continue
             index, shard = MetadataIndex(prefix + match[0], [0]), (tuple(local), order, start, stop)
             dtype = metadata.properties.dtype
             pieces.append(Piece(index, metadata.size, dtype, Shard(*shard), region))
