@@ -121,7 +121,11 @@ class StoredOptimizer(torch.optim.Optimizer):
                 saved["state"][index] = _split_state.exported(state, param)
         if not (whole and self._gradients.sharded):
             self._make_template(saved["state"], whole)
-        saved["param_groups"][0][_state.EXTRAS] = {
+        groups = saved["param_groups"]
+        if state_dict_option("flatten_optimizer_state_dict"):
+            # That form has a group's entries under each of its parameters, so drops an empty one.
+            groups = [group for group in groups if group["params"]] or groups
+        groups[0][_state.EXTRAS] = {
             "version": _state.VERSION,
             "scaler": self._gradients.scale.saved(),
             "skipped_steps": self._gradients.skips.total,
