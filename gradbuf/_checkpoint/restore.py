@@ -34,9 +34,11 @@ def _read_index(reader: Reader, rank: int) -> Any:
 
 def _loads_in_a_known_way(optimizer: torch.optim.Optimizer) -> bool:
     """Such code reads no weights, and decides nothing by the values of per-element state."""
-    home = type(optimizer).load_state_dict.__module__
-    replaced = "load_state_dict" in vars(optimizer) or loading.has_load_hooks(optimizer)
-    return home.startswith(("torch.optim.", "gradbuf.")) and not replaced
+    # torch's load_state_dict() ends in __setstate__().
+    methods = (getattr(type(optimizer), name, None) for name in ("load_state_dict", "__setstate__"))
+    homes = (getattr(method, "__module__", None) or "" for method in methods)
+    known = all(home.startswith(("torch.optim.", "gradbuf.")) for home in homes)
+    return known and not ("load_state_dict" in vars(optimizer) or loading.has_load_hooks(optimizer))
 
 
 def _can_be_filled_later(optimizer: torch.optim.Optimizer) -> bool:
