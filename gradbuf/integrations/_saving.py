@@ -25,6 +25,11 @@ def _meet_to_write() -> Rendezvous:
     return meet(dist.group.WORLD if dist.is_initialized() else None, "write the checkpoint")
 
 
+def raising_together() -> contextlib.AbstractContextManager[None]:
+    """Collective. For what one rank writes before the others would wait for it."""
+    return _meet_to_write().raising_together()
+
+
 class _Deferred(collections.UserDict[Any, Any]):
     """The "state" of a state_dict(), for a framework's hooks. Reading it gathers it."""
 

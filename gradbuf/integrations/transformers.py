@@ -160,7 +160,8 @@ class Trainer(transformers.Trainer):
                 return super()._save_optimizer_and_scheduler(output_dir)
             try:
                 self.optimizer = _Unfinished()
-                super()._save_optimizer_and_scheduler(output_dir)
+                with _saving.raising_together():
+                    super()._save_optimizer_and_scheduler(output_dir)
             finally:
                 self.optimizer = prepared
             file = Path(output_dir, OPTIMIZER_NAME) if self.args.should_save else None
