@@ -223,11 +223,15 @@ class Accelerator(accelerate.Accelerator):
 
     def _place_optimizer_state(self) -> None:
         """State that was loaded before the model moved follows it."""
-        for optimizer in filter(gradients_of, self._bare_optimizers()):
+        for gradients in _routing.ours(self._bare_optimizers()):
+            optimizer, offload = gradients.binding.optimizer, gradients.binding.offload
+            # Offloading is each rank's own, and a load after wrapping is collective.
+            homes = {id(tensor): device for tensor, device in offload._homes}
             if any(
-                torch.is_tensor(value) and value.ndim > 0 and value.device != param.device
+                homes.get(id(value), value.device) != param.device
                 for param, state in optimizer.state.items()
                 for value in state.values()
+                if torch.is_tensor(value) and value.ndim > 0
             ):
                 optimizer.load_state_dict(optimizer.state_dict())
 
