@@ -11,7 +11,7 @@ import torch
 
 from gradbuf._buffers import Region
 from gradbuf._comm import Rendezvous, meet
-from gradbuf._torch import dtensors
+from gradbuf._torch import dtensors, tree_leaves
 from gradbuf.optim import _state
 from gradbuf.optim._state import SHARD_KEY, State
 
@@ -88,9 +88,23 @@ def meet_other_parts(params: list[torch.Tensor], call: str) -> Iterator[Rendezvo
         yield meet(group, call)
 
 
+def check_not_nested(name: str, state: State, shape: tuple[int, ...]) -> None:
+    """`shape` is that of this rank's elements. Inside a container, nothing marks them as a part."""
+    for key, value in state.items():
+        leaves = () if torch.is_tensor(value) else tree_leaves(value)
+        if any(torch.is_tensor(leaf) and leaf.shape == shape for leaf in leaves):
+            raise ValueError(
+                f"gradbuf: the {key} of {name} has this rank's elements inside a "
+                f"{type(value).__name__}, so the ranks' parts cannot be joined. Save each rank's "
+                "own state_dict() with torch.save()."
+            )
+
+
 def joined(key: object, value: Any, param: torch.Tensor) -> Any:
     """Collective over the mesh. The entry as the unsplit parameter would have it."""
     region = Region.of("a parameter", param)
+    if region is not None:
+        check_not_nested("a DTensor", {key: value}, region.local_shape)
     if region is None or not _state.is_per_element(key, value, param, None):
         return value
     _state.check_cuttable("a DTensor", {key: value})

@@ -142,11 +142,22 @@ class StoredOptimizer(torch.optim.Optimizer):
             else:
                 shard = self._binding.shard_of(param) or self._held_of(param)
                 target = targets.Target.of(param, shard, subclasses)
+            if filling and (shape := self._shape_of_part(param)) is not None:
+                # torch would store one rank's tensor for all.
+                _split_state.check_not_nested(f"parameter {index}", states.get(index, {}), shape)
             if filling and not states.get(index):
                 starts = fresh and param.requires_grad
                 initial = self._initial_state(param, target) if starts else {}
                 states[index] = initial or targets.no_state()
             targets.remember(states.get(index, {}), target)
+
+    def _shape_of_part(self, param: torch.Tensor) -> tuple[int, ...] | None:
+        """That of this rank's elements of the state, if other ranks have others."""
+        local, held = self._binding.local_params.get(id(param)), self._held_of(param)
+        shared = held is not None and local is not None and local.engine.comm.world > 1
+        if not shared and parts_of(param) == 1:
+            return None
+        return local_of(param).shape if held is None else (held.numel,)
 
     def _by_engine(self, sharded: bool) -> dict[Engine, list[LocalParam]]:
         by_engine = collections.defaultdict(list)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import gradbuf
 from gradbuf import load_checkpoint, save_checkpoint
 from gradbuf.integrations import _saving
-from gradbuf.optim import DynamicLossScale
+from gradbuf.optim import DynamicLossScale, MixedPrecisionOptimizer
 
 
 def dcp_save(folder, model, optimizer, **options):
@@ -123,3 +123,33 @@ def test_state_that_one_rank_has_offloaded_is_saved_during_a_gather(rank, save, 
     resumed[0].load_state_dict(weights)
     train(rank, *resumed, [2])
     assert_identical(snapshot(*resumed), snapshot(*source))
+
+
+class Aggregated(torch.optim.Optimizer):
+    """It treats each element by itself, and keeps its momenta in a list."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            momenta = self.state[param].setdefault("momenta", [torch.zeros_like(param)])
+            param.data.sub_(momenta[0].mul_(0.9).add_(param.grad), alpha=0.1)
+
+
+@pytest.mark.cpu_only
+@on_ranks(2)
+@pytest.mark.parametrize("split", [False, True], ids=["sharded", "DTensor"])
+def test_a_ranks_elements_inside_a_list_are_not_taken_for_the_whole(rank, split, tmp_path):
+    mesh, weight = mesh_of(dp=2 - split, tp=1 + split), torch.arange(4096.0)
+    if split:
+        weight = distribute_tensor(weight, mesh["tp"], [Shard(0)], src_data_rank=None)
+    model = gradbuf.DistributedDataParallel(nn.ParameterList([weight]), device_mesh=mesh["dp"])
+    inner, (weight,) = Aggregated(model.parameters()), model.parameters()
+    optimizer = MixedPrecisionOptimizer(inner, shard=not split, elementwise=True)
+    (weight.to_local() if split else weight).square().sum().backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match=r"momenta of parameter 0 .* inside a list"):
+        dcp_save(tmp_path, model, optimizer)
+    with pytest.raises((ValueError, RuntimeError), match="cannot be joined"):
+        optimizer.full_state_dict()
