@@ -121,7 +121,11 @@ class StoredOptimizer(torch.optim.Optimizer):
                 saved["state"][index] = _split_state.exported(state, param)
         if not (whole and self._gradients.sharded):
             self._make_template(saved["state"], whole)
-        saved["param_groups"][0][_state.EXTRAS] = {
+        groups = saved["param_groups"]
+        if state_dict_option("flatten_optimizer_state_dict"):
+            # That form has a group's entries under each of its parameters, so drops an empty one.
+            groups = [group for group in groups if group["params"]] or groups
+        groups[0][_state.EXTRAS] = {
             "version": _state.VERSION,
             "scaler": self._gradients.scale.saved(),
             "skipped_steps": self._gradients.skips.total,
@@ -138,11 +142,22 @@ class StoredOptimizer(torch.optim.Optimizer):
             else:
                 shard = self._binding.shard_of(param) or self._held_of(param)
                 target = targets.Target.of(param, shard, subclasses)
+            if filling and (shape := self._shape_of_part(param)) is not None:
+                # torch would store one rank's tensor for all.
+                _split_state.check_not_nested(f"parameter {index}", states.get(index, {}), shape)
             if filling and not states.get(index):
                 starts = fresh and param.requires_grad
                 initial = self._initial_state(param, target) if starts else {}
                 states[index] = initial or targets.no_state()
             targets.remember(states.get(index, {}), target)
+
+    def _shape_of_part(self, param: torch.Tensor) -> tuple[int, ...] | None:
+        """That of this rank's elements of the state, if other ranks have others."""
+        local, held = self._binding.local_params.get(id(param)), self._held_of(param)
+        shared = held is not None and local is not None and local.engine.comm.world > 1
+        if not shared and parts_of(param) == 1:
+            return None
+        return local_of(param).shape if held is None else (held.numel,)
 
     def _by_engine(self, sharded: bool) -> dict[Engine, list[LocalParam]]:
         by_engine = collections.defaultdict(list)
