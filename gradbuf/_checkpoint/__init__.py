@@ -58,7 +58,7 @@ def save_checkpoint(
             Loading returns it.
         keep: once this checkpoint is whole, only so many of its series stay, itself included. Those
             are the ones beside it that were saved with `keep`, and whose names differ from its own
-            only in their numbers.
+            only in the last number.
         blocking: if False, it copies the state to host memory, and returns a future while a thread
             writes it. The next save or load waits for that, and so does exit.
     """

@@ -29,8 +29,8 @@ def check_keep(keep: object) -> None:
 
 
 def _series_of(root: Path, first_rank: int) -> str:
-    """The rank tells apart the folders of several process groups."""
-    return f"{first_rank}/{re.sub('[0-9]+', '#', root.name)}"
+    """The rank tells process groups apart. A number before the last may tell runs apart."""
+    return f"{first_rank}/{re.sub('[0-9]+(?=[^0-9]*$)', '#', root.name)}"
 
 
 def _read_note(data: Path) -> _Note | None:

@@ -226,7 +226,7 @@ class Accelerator(accelerate.Accelerator):
         for gradients in _routing.ours(self._bare_optimizers()):
             optimizer, offload = gradients.binding.optimizer, gradients.binding.offload
             # Offloading is each rank's own, and a load after wrapping is collective.
-            homes = {id(tensor): device for tensor, device in offload._homes}
+            homes = offload.homes()
             if any(
                 homes.get(id(value), value.device) != param.device
                 for param, state in optimizer.state.items()

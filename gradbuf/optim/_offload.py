@@ -51,6 +51,10 @@ class Offload:
         # Each copy on the host, with the device that it left. Other host tensors belong there.
         self._homes: list[tuple[torch.Tensor, torch.device]] = []
 
+    def homes(self) -> dict[int, torch.device]:
+        """By the id of each tensor that was moved out."""
+        return {id(tensor): device for tensor, device in self._homes}
+
     def emptied(self) -> "Offload":
         """For state that replaces the present one."""
         twin = Offload()

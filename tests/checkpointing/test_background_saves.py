@@ -16,7 +16,7 @@ from support.stepping import assert_identical, both_optimizers, snapshot
 from support.streams import new_streams
 
 from gradbuf import latest_checkpoint, load_checkpoint, save_checkpoint
-from gradbuf._checkpoint import storage
+from gradbuf._checkpoint import host_copies, storage
 
 
 @contextlib.contextmanager
@@ -70,14 +70,14 @@ def test_it_holds_the_state_at_the_call_while_training_goes_on(rank, kind, tmp_p
 @on_ranks(2)
 def test_a_rank_copies_only_what_it_writes_and_to_the_host(rank, tmp_path):
     model, copies = wrap(Stack().to(rank.device)), []
-    stage = storage.staging.BlockingAsyncStager.stage
+    stage = host_copies.staging.BlockingAsyncStager.stage
 
     def watched(stager, boxes):
         staged = stage(stager, boxes)
-        copies.extend(box for own in staged.values() for box in own.values())
+        copies.extend(staged["tensors"])
         return staged
 
-    with mock.patch.object(storage.staging.BlockingAsyncStager, "stage", watched), rank.device:
+    with mock.patch.object(host_copies.staging.BlockingAsyncStager, "stage", watched), rank.device:
         save_checkpoint(tmp_path, model, blocking=False).result()
     assert all(box.is_cpu for box in copies)
     counts = rank.gather(torch.tensor(sum(box.numel() for box in copies), device=rank.device))

@@ -201,7 +201,7 @@ def test_what_differs_between_tensor_ranks_returns_to_its_own(rank, tmp_path):
     wider = wrapped(wide["dp"], wide["tp"], -1)
     with pytest.raises(RuntimeError, match="'statistics' differs between the tensor ranks"):
         gradbuf.load_checkpoint(tmp_path, wider)
-    with pytest.warns(UserWarning, match="different on each tensor rank: 'statistics'"):
+    with pytest.warns(RuntimeWarning, match="different on each tensor rank: 'statistics'"):
         gradbuf.load_checkpoint(tmp_path, wider, strict=False)
     assert wider.statistics.tolist() == [-1] * 2
 

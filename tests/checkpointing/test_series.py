@@ -60,6 +60,9 @@ def test_only_its_own_series_is_deleted(rank, tmp_path):
     shutil.copytree(RELEASED, run / "step-0")
     save_checkpoint(run / "step-1", MODEL)
     save_checkpoint(run / "ema-1", MODEL, keep=1)
+    for seed in (1, 2):
+        save_checkpoint(run / f"seed{seed}-step9", MODEL, keep=1)
+    assert {"seed1-step9", "seed2-step9"} <= names_in(run)
     save_checkpoint(tmp_path / "elsewhere/step-2", MODEL, keep=1)
     (run / "step-2").symlink_to(tmp_path / "elsewhere/step-2")
     (run / "step-3").write_text("a file")
