@@ -248,14 +248,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         started = self._engine_group.engines
         if not (started or any(p.requires_grad for p in self.module.parameters())):
             return inputs, kwargs, False
-        group = self._started()
+        group, self._began_syncing = self._started(), self._require_sync
         if throws_early(self):
             Join.notify_join_context(self)
         return inputs, kwargs, group.before_forward(self.module)
 
     @_torch.disable_dynamo
     def _after_forward(self, output: Any) -> Any:
-        return self._started().after_forward(output, self.module.training)
+        # Lightning switches syncing off inside a forward that has run the backward itself.
+        awaits_backward = self.module.training and (self._require_sync or not self._began_syncing)
+        return self._started().after_forward(output, awaits_backward)
 
     # torch's own forward and replicate() call these two around the module's forward.
     @_torch.passed_over
