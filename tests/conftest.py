@@ -28,9 +28,13 @@ def pytest_configure(config):
 
 
 def _repeats_another(item, device):
-    """An accelerator's own back end acts late, and its default kernel takes Triton's tables."""
-    setup = getattr(item, "callspec", None) and item.callspec.params.get("setup")
-    return device != "cpu" and setup in ("late", "triton")
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if device != "cpu":
+        # An accelerator's own back end acts late, and its default kernel takes Triton's tables.
+        return params.get("setup") in ("late", "triton")
+    # To the kernel, more ranks are only another divisor, which other files vary.
+    slow = params.get("setup") == "triton" and item.path.name == "test_patterns.py"
+    return slow and params["world"] > 2
 
 
 def pytest_collection_modifyitems(config, items):
