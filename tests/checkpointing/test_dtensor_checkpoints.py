@@ -1,7 +1,7 @@
 """A model with DTensor parameters resumes at any tensor size, as the unsplit one would go on."""
 
 import copy
-from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +10,10 @@ import torch.distributed.checkpoint as dcp
 from support.placed_model import Net, Twins, mesh_of, whole
 from support.ranks import on_ranks
 from torch.distributed.checkpoint import state_dict as tools
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import gradbuf
+from gradbuf._torch import c10d
 
 pytestmark = pytest.mark.cpu_only
 
@@ -241,11 +241,11 @@ def test_a_part_that_had_no_gradient_resumes(rank, tmp_path, kind, idle_steps):
 
 @on_ranks(4)
 def test_full_state_dict_on_one_rank_names_the_mistake(rank):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    run = Twins(mesh, "ours")
+    run = Twins(mesh_of(dp=2, tp=2), "ours")
     run.train(1)
-    mesh.get_group("tp").set_timeout(timedelta(seconds=1))
     if rank.index == 0:
-        with pytest.raises(RuntimeError, match="save the optimizer's state"):
-            run.optimizer.full_state_dict()
+        with mock.patch.object(c10d, "timeout", return_value=1.0):
+            with pytest.raises(RuntimeError, match="save the optimizer's state"):
+                run.optimizer.full_state_dict()
     dist.barrier()
+    assert run.optimizer.full_state_dict()["state"]
