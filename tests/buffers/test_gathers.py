@@ -119,10 +119,12 @@ def compiled_in_place(block):
 
 BLOCKS = {
     "extension": lambda block: Opaque(WIDTH, WIDTH),
-    "script": torch.jit.script,
     "torch.compile": lambda block: torch.compile(block, backend="eager", fullgraph=True),
     "Module.compile": compiled_in_place,
 }
+# torch 2.16 no longer has it.
+if hasattr(torch.jit, "script"):
+    BLOCKS["script"] = torch.jit.script
 
 
 @on_ranks(2)
