@@ -26,8 +26,12 @@ def send(request: Callable[[], _Answer]) -> Future[_Answer]:
         except Exception as error:
             answer.set_exception(error)
 
-    # Not an executor's thread, which exit would wait for.
-    threading.Thread(target=run, name="gradbuf store request", daemon=True).start()
+    try:
+        # Not an executor's thread, which exit would wait for.
+        threading.Thread(target=run, name="gradbuf store request", daemon=True).start()
+    except RuntimeError:
+        # Early 3.12 releases of Python start none after the main thread, which a save may outlive.
+        run()
     return answer
 
 
