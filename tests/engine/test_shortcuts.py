@@ -169,8 +169,8 @@ def bytes_in_messages(rank):
         loss_of(model(batch(rank))).backward()
     events = profile.profiler.kineto_results.events()
     messages = [e for e in events if e.name() == "gloo:all_to_all" and e.dtypes()[0] == "int"]
-    # Each rank sends a copy to each.
-    return [4 * torch.Size(event.shapes()[0]).numel() // rank.world for event in messages]
+    # Each rank sends a copy to each. The profiler lists events by thread, and Gloo has several.
+    return sorted(4 * torch.Size(event.shapes()[0]).numel() // rank.world for event in messages)
 
 
 @pytest.mark.cpu_only
