@@ -16,6 +16,7 @@ from torch import nn
 
 import gradbuf
 from cases import footprint
+from gradbuf._checkpoint import host_copies
 
 _LAYERS = 48
 _HOST = torch.device("cpu")
@@ -67,15 +68,22 @@ def time_blocked(setting: Setting) -> Iterator[Table]:
             pending.result()
         return blocked
 
+    def first_turn(folder: Path, number: int) -> float:
+        host_copies.release()
+        footprint.trim_heap()
+        return turn(folder, False, number)
+
     with _shared_folder() as folder:
         ways = {"gradbuf, blocking": True, "gradbuf, blocking=False": False}
         turns = {name: functools.partial(turn, folder, way) for name, way in ways.items()}
+        turns["gradbuf, the first with blocking=False"] = functools.partial(first_turn, folder)
         turn(folder, False, 0)
         times = setting.take_turns(turns, 9)
-    (baseline, blocking), (name, background) = times.items()
+    (baseline, blocking), (name, background), (first_name, first) = times.items()
     rows = [
         Row(baseline, True, Spread.of(blocking)),
         Row(name, True, Spread.of(background), ratios(background, blocking), target=0.25),
+        Row(first_name, True, Spread.of(first), ratios(first, blocking)),
     ]
     yield Table("checkpoint", f"until save_checkpoint() returns, {run.title}", rows, baseline)
 
@@ -90,6 +98,8 @@ def peak_memory(setting: Setting) -> Iterator[Table]:
                 pending.result()
 
         peak = footprint.peak_mib(_HOST, work)
+        # What a save keeps for the next is not training's memory.
+        host_copies.release()
         run.step()
         beyond = max(peak - footprint.held_mib(_HOST), 0)
         (most,) = setting.over_ranks([beyond], dist.ReduceOp.MAX)

@@ -36,10 +36,15 @@ def _status_mib(key: str) -> float:
     return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def trim_heap() -> None:
+    """Gives the pages that malloc has freed back to the system."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def held_mib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.memory_allocated() / _MIB
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     return _status_mib("VmRSS")
 
 
