@@ -42,7 +42,7 @@ fuzz: $(READY)
 		--histories $(HISTORIES) --fuzz-seed $(SEED) $(if $(DEVICE),--device $(DEVICE))
 
 sanitize: $(READY)
-	bash scripts/sanitize.sh $(BIN)/python
+	bash scripts/sanitize.sh $(BIN)/python $(IN_PARALLEL)
 
 # The tests of DDP that torch's wheel ships, with gradbuf in its place.
 test-torch-ddp: $(READY)

@@ -109,12 +109,14 @@ inline void bind_reducer(py::module_& module) {
       .def(
           "last_backward_of",
           [](Member& self, size_t i) { return self.buffer.params.at(i).last_backward; })
-      .def("grads", &Member::grads)
+      // Lambdas, since GCC's UBSan rejects a call through a pointer to a member of Member's base.
+      .def(
+          "grads", [](Member& self, const std::vector<size_t>& slots) { return self.grads(slots); })
       .def("count_step", [](Member& self) { self.clock.count_step(); })
       .def_property_readonly("backwards", [](Member& self) { return self.clock.backwards.load(); })
       .def_property_readonly("passes", [](Member& self) { return self.clock.passes.load(); })
       .def_property_readonly("barriers", [](Member& self) { return self.clock.barriers.load(); })
-      .def_property_readonly("launches", &Member::launches)
+      .def_property_readonly("launches", [](Member& self) { return self.launches(); })
       .def_property_readonly("syncs", [](Member& self) { return self.record.syncs; })
       .def_property_readonly("in_pass", [](Member& self) { return self.pass.has_value(); });
   bind_option<&Options::require_sync>(reducer, "require_sync");
