@@ -235,6 +235,9 @@ class CountingStore(dist.HashStore):
 def test_naming_a_stalled_rank_does_not_take_ranks_squared_requests():
     world, store, answers = 128, CountingStore(), []
     monitors = [stall.StallMonitor(store, rank, range(world), 12) for rank in range(world - 1)]
+    # Ranks sign in while they wait, long before one gives up.
+    for monitor in monitors:
+        monitor._post(1)
     threads = [threading.Thread(target=lambda m=m: answers.append(m._blame(1))) for m in monitors]
     for thread in threads:
         thread.start()
