@@ -20,18 +20,17 @@ def _ratios(tables: Sequence[Table], heading: str) -> Figure | None:
     bars = [(t, row) for t in tables for row in t.rows if row.ratio and row.target]
     if not bars:
         return None
-    figure = Figure(figsize=(9, 1.2 + 0.26 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(10, 1.2 + 0.26 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for place, (_, row) in enumerate(bars):
         low, median, high = row.ratio.low, row.ratio.median, row.ratio.high
-        colour = _COLOURS["collective" if median <= row.target else "exposed"]
+        colour = _COLOURS["collective" if median <= 1 else "exposed"]
         axes.barh(place, median, xerr=[[median - low], [high - median]], color=colour)
-        axes.plot(2 * [row.target], [place - 0.5, place + 0.5], color="black", linestyle=":")
-        axes.annotate(f" {median:.2f}", (0, place), va="center", color="white", fontsize=8)
-    labels = [table.title + _variant(table, row.name) for table, row in bars]
+    axes.axvline(1, color="black", linestyle=":")
+    labels = [f"{t.title}{_variant(t, row.name)}: {row.ratio.median:.2f}" for t, row in bars]
     axes.set_yticks(range(len(bars)), labels, fontsize=8)
     axes.set_ylim(len(bars) - 0.5, -0.5)
-    axes.set_xlabel("time as a ratio to the baseline, with quartiles; dotted: the target")
+    figure.supxlabel("time as a ratio to the baseline, with quartiles", fontsize=10)
     figure.suptitle(heading)
     return figure
 
@@ -60,7 +59,7 @@ def draw(tables: Sequence[Table], out: Path) -> None:
         "slow-link": "Whole steps at 1 Gbit/s",
         "narrow-wire": "A bf16 wire against an fp32 wire, at 1 Gbit/s",
     }
-    figures = {"ratios": _ratios([t for t in tables if t.case not in apart], "The gradient path")}
+    figures = {"ratios": _ratios([t for t in tables if t.case not in apart], "Ratios")}
     for case, heading in apart.items():
         figures[case] = _ratios([table for table in tables if table.case == case], heading)
     figures |= {table.case: _timeline(table) for table in tables if table.timelines}
