@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include <chrono>
+#include <thread>
 
 #include "comm/hierarchical_max.h"
 #include "containers.h"
@@ -19,6 +20,19 @@ constexpr size_t kMaxSpareScratch = 6;
 constexpr int kMaxBroadcasts = 8;
 
 constexpr std::chrono::milliseconds kBusySlice{1}, kIdleSlice{200};
+// A thread that sleeps takes longer to wake than a small message takes to arrive, and may wake on
+// another core, without its cache.
+constexpr std::chrono::milliseconds kStayAwake{2};
+
+void stay_awake_for(c10d::Work& work, const Communicator::Meanwhile& meanwhile) {
+  const auto end = std::chrono::steady_clock::now() + kStayAwake;
+  while (!work.isCompleted() && std::chrono::steady_clock::now() < end) {
+    if (meanwhile) {
+      meanwhile();
+    }
+    std::this_thread::yield();
+  }
+}
 
 // See Note [Gloo's own routes].
 bool has_better_route(const Backend& over, const at::Tensor& tensor) {
@@ -301,6 +315,10 @@ at::Tensor Communicator::wait(const Handle& handle, const Meanwhile& meanwhile) 
   for (const Work& work : handle.works) {
     check_open();
     if (handle.pollable) {
+      // A large one needs the core more than we do.
+      if (worth_sending_to_all(handle.tensor, world_)) {
+        stay_awake_for(*work, meanwhile);
+      }
       wait_in_slices(*work, meanwhile);
     }
     try {
