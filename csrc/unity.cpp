@@ -4,6 +4,7 @@
 #include "comm/hierarchical_max.cpp"
 #include "comm/reductions.cpp"
 #include "comm/staged_reduction.cpp"
+#include "kernels/cpu_decision.cpp"
 #include "kernels/kernel.cpp"
 #include "kernels/step_kernel.cpp"
 #include "kernels/write_queue.cpp"

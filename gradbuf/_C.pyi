@@ -1,13 +1,15 @@
 import enum
-from collections.abc import Callable, Sequence
-from typing import Final, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, TypeVar, overload
 
 import torch
 from torch.distributed import ProcessGroup
 
 from gradbuf._comm.stall import StallMonitor
 from gradbuf._engine.callbacks import ReducerCallbacks
+from gradbuf.kernels.decision_reference import AdamSchedule, Evidence
 
+_Value = TypeVar("_Value")
 _Write = tuple[torch.Tensor, torch.Tensor | None, int, int]
 _WriteWithCopy = tuple[torch.Tensor, torch.Tensor, int, int, torch.Tensor]
 
@@ -30,12 +32,15 @@ def norm_table(
     grads: Sequence[torch.Tensor], weights: Sequence[float], block: int, /
 ) -> tuple[bytes, int]: ...
 def adam_table(
-    columns: Sequence[Sequence[torch.Tensor]], moments: torch.dtype, block: int, /
-) -> tuple[bytes, int]: ...
+    columns: Sequence[Sequence[torch.Tensor | None]], moments: torch.dtype, block: int, /
+) -> tuple[bytes, int] | None: ...
 def unfit_adam_rows(
     columns: Sequence[Sequence[torch.Tensor | None]], moments: torch.dtype, /
 ) -> list[int]: ...
-def have_grads(params: Sequence[torch.Tensor], or_trainable: bool, /) -> bytes: ...
+def cpu_total(partials: torch.Tensor, message: torch.Tensor, stage: int, /) -> None: ...
+def cpu_decide(
+    evidence: Evidence, schedule: AdamSchedule | None, /
+) -> tuple[torch.Tensor, torch.Tensor | None]: ...
 def cpu_norm(
     portable: bool, table: torch.Tensor, blocks: int, scaled_by: torch.Tensor, /
 ) -> torch.Tensor: ...
@@ -48,6 +53,10 @@ def cpu_adamw(
     rounding: tuple[torch.Tensor, torch.Tensor] | None,
     /,
 ) -> None: ...
+def same_objects(left: Iterable[Any], right: list[Any], /) -> bool: ...
+def values_at(mapping: Mapping[Any, _Value], keys: list[Any], /) -> list[_Value]: ...
+def placements(tensors: Sequence[torch.Tensor], /) -> bytes: ...
+def have_grads(params: Sequence[torch.Tensor], or_trainable: bool, /) -> bytes: ...
 
 class Transfer: ...  # A Handle of collectives in flight.
 

@@ -16,6 +16,17 @@ from gradbuf.kernels.step_reference import AdamColumns, AdamRow, Coefficients
 from gradbuf.kernels.uploads import kept_table, upload
 
 Decided = tuple[torch.Tensor, torch.Tensor | None]
+# Takes the fp32 coefficients, with a row for each tensor, and the float64 flag to proceed. bf16
+# moments need a Rounding.
+AdamUpdate = Callable[[torch.Tensor, torch.Tensor, Rounding | None], None]
+
+
+def _reference_adamw(
+    of: AdamColumns, coefficients: torch.Tensor, proceed: torch.Tensor, rounding: Rounding | None
+) -> None:
+    for index, (*row, own) in enumerate(zip(*of, coefficients, strict=True)):
+        noise = None if rounding is None else rounding_reference.noise(rounding, index, row[0])
+        step_reference.adamw(AdamRow(*row), Coefficients(*own), proceed, noise)
 
 
 @dataclass
@@ -40,6 +51,10 @@ class StepKernels:
         """Returns the first of those sums for each gradient by itself."""
         return self.norm(grads, weights, scaled_by)[:, 0]
 
+    def plan_adamw(self, of: AdamColumns, moments: torch.dtype) -> AdamUpdate | None:
+        """None if a row is unfit. The caller keeps the tensors until it has run the update."""
+        return None if _C.unfit_adam_rows(of, moments) else functools.partial(_reference_adamw, of)
+
     def adamw(
         self,
         of: AdamColumns,
@@ -47,13 +62,9 @@ class StepKernels:
         proceed: torch.Tensor,
         rounding: Rounding | None = None,
     ) -> None:
-        """`coefficients` is fp32, with a row for each tensor. `proceed` is float64.
-
-        The moments are bf16 with `rounding`, and fp32 without.
-        """
-        for index, (*row, own) in enumerate(zip(*of, coefficients, strict=True)):
-            noise = None if rounding is None else rounding_reference.noise(rounding, index, row[0])
-            step_reference.adamw(AdamRow(*row), Coefficients(*own), proceed, noise)
+        update = self.plan_adamw(of, torch.float32 if rounding is None else torch.bfloat16)
+        assert update is not None
+        update(coefficients, proceed, rounding)
 
 
 @dataclass(kw_only=True)
@@ -82,23 +93,21 @@ class _TableKernels(StepKernels):
         # index_add_() adds in no fixed order on a GPU. Without `unsafe`, the host reads `lengths`.
         return torch.segment_reduce(by_block, "sum", lengths=lengths, unsafe=True, initial=0)
 
-    def adamw(
-        self,
-        of: AdamColumns,
-        coefficients: torch.Tensor,
-        proceed: torch.Tensor,
-        rounding: Rounding | None = None,
-    ) -> None:
-        moments = torch.float32 if rounding is None else torch.bfloat16
-        table, blocks = _C.adam_table(of, moments, self.adamw_block)
-        if blocks > 0:
-            on_device = kept_table(table, len(of.grads), proceed.device)
-            self.launch_adamw(on_device, blocks, coefficients, proceed, rounding)
+    def plan_adamw(self, of: AdamColumns, moments: torch.dtype) -> AdamUpdate | None:
+        if (packed := _C.adam_table(of, moments, self.adamw_block)) is None:
+            return None
+        table, blocks = packed
+        if blocks == 0:
+            return lambda *_: None
+        on_device = kept_table(table, len(of.grads), of.grads[0].device)
+        return functools.partial(self.launch_adamw, on_device, blocks)
 
 
 def cpu(portable: bool = False) -> StepKernels:
     return _TableKernels(
         cpu_name(portable),
+        total=_C.cpu_total,
+        decide=_C.cpu_decide,
         launch_norm=functools.partial(_C.cpu_norm, portable),
         launch_adamw=functools.partial(_C.cpu_adamw, portable),
         norm_block=_C.CPU_STEP_BLOCK,

@@ -58,20 +58,30 @@ void add_row(
   table.cells.push_back(first.numel());
   table.blocks += (first.numel() + block_numel - 1) / block_numel;
   for (const at::Tensor* tensor : tensors) {
-    TORCH_INTERNAL_ASSERT(tensor->device() == first.device() && same_layout(*tensor, first));
     table.cells.push_back(reinterpret_cast<int64_t>(tensor->mutable_data_ptr()));
   }
   table.cells.push_back(last_cell);
 }
 
-void prefetch_rows_after(size_t row, c10::ArrayRef<Column> columns) {
+void prefetch_rows_after(size_t row, const AdamColumns& columns) {
   for (const Column& column : columns) {
     TORCH_INTERNAL_ASSERT(column.size() == columns[0].size());
-    if (row + 8 < column.size()) {
-      prefetch_metadata(*column[row + 8]);
-      prefetch_storage(*column[row + 4]);
-    }
+    prefetch_after(row, column);
   }
+}
+
+bool is_fit(const AdamColumns& columns, size_t row, at::ScalarType moments) {
+  const auto& [grads, weights, masters, averages, squares] = columns;
+  const at::Tensor &grad = *grads[row], &weight = *weights[row];
+  const auto like_grad = [&grad](const at::Tensor& tensor, at::ScalarType dtype) {
+    return tensor.defined() && tensor.scalar_type() == dtype && tensor.device() == grad.device() &&
+        same_layout(tensor, grad);
+  };
+  const at::ScalarType dtype = weight.scalar_type();
+  return source_of(dtype) != Source::kNone && like_grad(weight, dtype) &&
+      (dtype == at::kFloat ? weight.is_same(*masters[row])
+                           : like_grad(*masters[row], at::kFloat)) &&
+      like_grad(*averages[row], moments) && like_grad(*squares[row], moments);
 }
 
 std::optional<std::array<Noise, 2>> noise_of(const std::optional<Rounding>& rounding, int64_t row) {
@@ -87,20 +97,24 @@ std::optional<std::array<Noise, 2>> noise_of(const std::optional<Rounding>& roun
 
 StepTable norm_table(const Column& grads, const std::vector<double>& weights, int64_t block_numel) {
   StepTable table;
+  table.cells.reserve(4 * grads.size());
   for (size_t i = 0; i < grads.size(); ++i) {
-    prefetch_rows_after(i, grads);
+    prefetch_after(i, grads);
     add_row(table, block_numel, {grads[i]}, c10::bit_cast<int64_t>(weights.at(i)));
   }
   return table;
 }
 
-StepTable adam_table(const AdamColumns& columns, at::ScalarType moments, int64_t block_numel) {
+std::optional<StepTable> adam_table(
+    const AdamColumns& columns, at::ScalarType moments, int64_t block_numel) {
   const auto& [grads, weights, masters, averages, squares] = columns;
   StepTable table;
+  table.cells.reserve(8 * grads.size());
   for (size_t i = 0; i < grads.size(); ++i) {
     prefetch_rows_after(i, columns);
-    TORCH_INTERNAL_ASSERT(
-        averages[i]->scalar_type() == moments && squares[i]->scalar_type() == moments);
+    if (!is_fit(columns, i, moments)) {
+      return std::nullopt;
+    }
     add_row(
         table, block_numel, {grads[i], weights[i], masters[i], averages[i], squares[i]},
         static_cast<int64_t>(source_of(weights[i]->scalar_type())));
@@ -109,20 +123,10 @@ StepTable adam_table(const AdamColumns& columns, at::ScalarType moments, int64_t
 }
 
 std::vector<size_t> unfit_adam_rows(const AdamColumns& columns, at::ScalarType moments) {
-  const Source of_moments = source_of(moments);
   std::vector<size_t> unfit;
   for (size_t i = 0; i < columns[0].size(); ++i) {
     prefetch_rows_after(i, columns);
-    const at::Tensor &grad = *columns[0][i], &weight = *columns[1][i];
-    bool fit = true;
-    for (size_t column = 1; column < columns.size() && fit; ++column) {
-      const at::Tensor& tensor = *columns[column][i];
-      const Source dtype = tensor.defined() ? source_of(tensor.scalar_type()) : Source::kNone;
-      const Source of_state = column == 2 ? Source::kFloat : of_moments;
-      fit = (column == 1 ? dtype != Source::kNone : dtype == of_state) &&
-          tensor.device() == grad.device() && same_layout(tensor, grad);
-    }
-    if (!fit || (weight.scalar_type() == at::kFloat && !weight.is_same(*columns[2][i]))) {
+    if (!is_fit(columns, i, moments)) {
       unfit.push_back(i);
     }
   }

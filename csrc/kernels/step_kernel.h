@@ -22,9 +22,11 @@ using Rounding = std::pair<at::Tensor, at::Tensor>;
 
 // For kernels/norm.py and kernels/adamw.py.
 StepTable norm_table(const Column& grads, const std::vector<double>& weights, int64_t block_numel);
-StepTable adam_table(const AdamColumns& columns, at::ScalarType moments, int64_t block_numel);
+// Nothing if a row is unfit.
+std::optional<StepTable> adam_table(
+    const AdamColumns& columns, at::ScalarType moments, int64_t block_numel);
 
-// The rows that adam_table() cannot take, as those with an undefined tensor.
+// The rows that the kernels cannot take, such as those with an undefined tensor.
 std::vector<size_t> unfit_adam_rows(const AdamColumns& columns, at::ScalarType moments);
 
 // As launch() in kernels/norm.py and kernels/adamw.py, for tables with blocks of kStepBlock.

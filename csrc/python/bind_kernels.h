@@ -1,6 +1,7 @@
 // Binds the kernels.
 #pragma once
 
+#include "kernels/cpu_decision.h"
 #include "kernels/kernel.h"
 #include "kernels/step_kernel.h"
 #include "python/callbacks.h"
@@ -74,19 +75,14 @@ inline void bind_step_kernels(py::module_& module) {
     return in_bytes(norm_table(borrow_tensors(grads), weights, block));
   });
   module.def("adam_table", [](const py::tuple& columns, at::ScalarType moments, int64_t block) {
-    return in_bytes(adam_table(borrow_columns(columns), moments, block));
+    const std::optional<StepTable> table = adam_table(borrow_columns(columns), moments, block);
+    return table ? std::optional(in_bytes(*table)) : std::nullopt;
   });
   module.def("unfit_adam_rows", [](const py::tuple& columns, at::ScalarType moments) {
     return unfit_adam_rows(borrow_columns(columns), moments);
   });
-  // By parameter, whether a step updates it. Python's own `.grad` would make an object for each.
-  module.def("have_grads", [](py::handle params, bool or_trainable) {
-    std::string flags;
-    for (const at::Tensor* param : borrow_tensors(params)) {
-      flags.push_back(param->grad().defined() || (or_trainable && param->requires_grad()));
-    }
-    return py::bytes(flags);
-  });
+  module.def("cpu_total", &cpu_total);
+  module.def("cpu_decide", &cpu_decide);
   module.def("cpu_norm", &cpu_norm, WithoutGil());
   module.def("cpu_adamw", &cpu_adamw, WithoutGil());
   module.attr("CPU_STEP_BLOCK") = kStepBlock;

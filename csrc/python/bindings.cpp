@@ -1,5 +1,6 @@
 // Registers gradbuf._C. gradbuf/_C.pyi describes it.
 #include "python/bind_kernels.h"
+#include "python/bind_lists.h"
 #include "python/bind_reducer.h"
 #include "python/bind_sequencer.h"
 
@@ -14,6 +15,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
   gradbuf::bind_kernels(module);
   gradbuf::bind_step_kernels(module);
+  gradbuf::bind_lists(module);
   gradbuf::bind_records(module);
   gradbuf::bind_reducer(module);
   gradbuf::bind_sequencer(module);

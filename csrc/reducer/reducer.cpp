@@ -129,10 +129,21 @@ void Reducer::drop_step() {
   early_sync_ = EarlySync::kNone;
 }
 
+// So it is in most steps: nothing has happened since the sync, which Slot::is_up_to_date() sees in
+// a fraction of a pass's time.
+bool Reducer::is_up_to_date() const {
+  const auto behind = [](const Param& param) { return !param.slot->is_up_to_date(); };
+  return last_pass_ == LastPass::kSynced && early_sync_ == EarlySync::kNone && !differentiated &&
+      options.joining == Joining::kNo && !any_of(buffer.params, behind);
+}
+
 void Reducer::catch_up_with_grad() {
   // The last sync may have ended on another stream; see Options::finishes_later.
   buffer.queue.follow_current_stream();
-  if (publishes_grad_) {
+  if (publishes_grad_ && is_up_to_date()) {
+    launches_at_open_ = buffer.queue.launches();
+    ++clock.passes;
+  } else if (publishes_grad_) {
     open(Pass::Kind::kReading, /*before_any_layer=*/true);
     close_locally();
   }

@@ -116,6 +116,7 @@ class Reducer {
   // so until the last sync an edit of it is a fault, as in Note [Lineage].
   enum class EarlySync { kNone, kMade, kEditedSince };
 
+  bool is_up_to_date() const;
   void open(Pass::Kind kind, bool before_any_layer);
   void expect_gradients(bool has_forward);
   void allocate_unfrozen_writers();

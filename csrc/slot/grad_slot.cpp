@@ -62,6 +62,28 @@ Slot::Result GradSlot::result() const {
   return grad_replaced() ? Result::kNone : Result::kWhole;
 }
 
+bool GradSlot::is_up_to_date() const {
+  if (!sum.allocated()) {
+    return use() == Use::kNone;
+  }
+  const at::Tensor &values = sum.values(), &grad = param_.grad();
+  if (outer || writes.since_idle() || param_.is_complex() || param_.device() != values.device() ||
+      !same_layout(param_, values)) {
+    return false;
+  }
+  if (!grad.defined()) {
+    return !published_ && sum.state == State::kZero && !alias_.alias.has_users();
+  }
+  if (!published_ || !published_->untouched(grad) || grad.requires_grad()) {
+    return false;
+  }
+  if (sharded_.tensor.defined()) {
+    return grad_is_sharded() && !alias_.alias.has_users();
+  }
+  return form_ == &alias_ && grad_dtype() == values.scalar_type() && sum.backs(grad) &&
+      alias_.alias.backs(grad);
+}
+
 void GradSlot::unshare_old_grad() {
   if (sum.allocated() && !(grad_is_view() && alias_.alias.backs(param_.grad()))) {
     alias_.alias.detach_users(sum.values());

@@ -26,6 +26,7 @@ class GradSlot final : public Slot {
   bool sharded_grad_taken_away() const override {
     return sharded_.tensor.defined() && !grad_is_sharded();
   }
+  bool is_up_to_date() const override;
   void unshare_old_grad() override;
   void before_forward(bool stepped, WriteQueue& queue) override;
 

@@ -21,6 +21,9 @@ class PublishedGrad {
   bool edited(const at::Tensor& grad) const {
     return is(grad) && version_of(grad) != version_;
   }
+  bool untouched(const at::Tensor& grad) const {
+    return is(grad) && version_of(grad) == version_ && !gone_at_forward_;
+  }
 
   // `reduced`: it is the result of a sync. `stepped`: an optimizer has used it.
   void note_forward(const at::Tensor& grad, bool reduced, bool stepped) {

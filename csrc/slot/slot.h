@@ -112,6 +112,10 @@ class Slot {
   virtual bool sharded_grad_taken_away() const {
     return false;
   }
+  // Whether a pass that only reads `.grad` would leave everything as it is.
+  virtual bool is_up_to_date() const {
+    return false;
+  }
   // Moves whoever has kept an earlier `.grad` to a copy, before the slot is written again.
   virtual void unshare_old_grad() {}
   // `stepped`: an optimizer has stepped since the last pass.

@@ -8,9 +8,18 @@ namespace gradbuf {
 // In plain autograd, `saved = p.grad.view(-1); p.grad = None` keeps `saved` intact. So an fp32
 // `.grad` has a storage of its own that points into the buffer, and whoever still uses that storage
 // when the slot is needed again is moved to a copy. A storage that nobody uses is used again.
+//
+// So is the tensor, until Python has seen one: thousands of small allocations that outlive their
+// step fragment the heap, which slows down all of autograd. One that Python has seen may carry
+// attributes or weak references. Its Python object counts as a user for as long as we keep it.
 class GradAlias {
  public:
   at::Tensor make(const at::Tensor& view) {
+    if (kept_.defined() && !has_users() && covers(*storage_.unsafeGetStorageImpl(), view) &&
+        kept_.sizes() == view.sizes() && kept_.strides() == view.strides()) {
+      return kept_;
+    }
+    kept_.reset();
     if (!storage_ || !storage_.unique() || !covers(*storage_.unsafeGetStorageImpl(), view)) {
       auto* const buffer = new c10::Storage(view.numel() > 0 ? view.storage() : c10::Storage());
       const auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
@@ -22,6 +31,9 @@ class GradAlias {
     at::Tensor tensor =
         at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage_), keys_, view.dtype());
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
+    if (keeps_ && !tensor.is_inference()) {
+      kept_ = tensor;
+    }
     return tensor;
   }
 
@@ -29,10 +41,17 @@ class GradAlias {
     return storage_ && tensor.storage().is_alias_of(storage_);
   }
 
+  bool has_users() const {
+    return kept_.use_count() > 1 || storage_.use_count() > 1u + kept_.defined();
+  }
+
   void detach_users(const at::Tensor& view) {
-    if (!storage_ || storage_.unique()) {
+    if (!has_users()) {
       return;
     }
+    // Dropping a Python object takes the GIL, which must not happen in every step.
+    keeps_ = false;
+    kept_.reset();
     // The other user may be a Python object that only our reference keeps alive.
     const auto weak = storage_.getWeakStorageImpl();
     storage_ = c10::Storage();
@@ -50,6 +69,8 @@ class GradAlias {
   // It keeps the buffer alive.
   c10::Storage storage_;
   c10::DispatchKeySet keys_;
+  at::Tensor kept_;
+  bool keeps_ = true;
 };
 
 } // namespace gradbuf

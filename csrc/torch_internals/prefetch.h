@@ -2,18 +2,37 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/variable.h>
 
 namespace gradbuf {
 
-inline void prefetch_metadata(const at::Tensor& tensor) {
-  for (size_t line = 0; line < sizeof(c10::TensorImpl); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(tensor.unsafeGetTensorImpl()) + line);
+template <typename Object>
+void prefetch_object(const Object* object) {
+  for (size_t line = 0; object && line < sizeof(Object); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(object) + line);
   }
 }
 
-// Reads the metadata.
+inline void prefetch_metadata(const at::Tensor& tensor) {
+  prefetch_object(tensor.unsafeGetTensorImpl());
+}
+
+// These two read the metadata.
+inline void prefetch_autograd_meta(const at::Tensor& tensor) {
+  const auto* const meta = tensor.unsafeGetTensorImpl()->autograd_meta();
+  prefetch_object(static_cast<const torch::autograd::AutogradMeta*>(meta));
+}
+
 inline void prefetch_storage(const at::Tensor& tensor) {
-  __builtin_prefetch(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  prefetch_object(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
+// For a loop over `tensors` that has come to `index`.
+inline void prefetch_after(size_t index, const std::vector<const at::Tensor*>& tensors) {
+  if (index + 8 < tensors.size()) {
+    prefetch_metadata(*tensors[index + 8]);
+    prefetch_storage(*tensors[index + 4]);
+  }
 }
 
 } // namespace gradbuf

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,17 +38,12 @@ class _FlatWeights:
         return comm.sequencer.sum(self.flat.view(torch.int32))
 
 
-def _addresses(params: Sequence[torch.Tensor]) -> object:
-    asked = (torch.Tensor.data_ptr, operator.attrgetter("dtype"), torch.Tensor.stride)
-    return [list(map(ask, params)) for ask in asked]
-
-
 @dataclass(frozen=True)
 class _Home:
     """Where the weights of one bucket lie."""
 
     params: list[torch.nn.Parameter]
-    addresses: object
+    placements: bytes
     bounds: Bounds
     uneven: bool
     flats: list[_FlatWeights]
@@ -100,14 +94,14 @@ class WeightBuffer:
             stored = [param for param in params if param.numel() > 0]
             bounds, uneven = self._buffer.bounds[bucket], bool(self._buffer.uneven_bounds(bucket))
             placed = not stand_ins.by_slot.keys().isdisjoint(self._buffer.buckets[bucket].slots)
-            addresses = _addresses(params)
-            self._homes[bucket] = _Home(params, addresses, bounds, uneven, flats, stored, placed)
+            placements = _C.placements(params)
+            self._homes[bucket] = _Home(params, placements, bounds, uneven, flats, stored, placed)
 
     def _is_away(self, bucket: int) -> bool:
         home = self._homes.get(bucket)
         if home is None or home.bounds != self._buffer.bounds[bucket]:
             return True
-        return home.addresses != _addresses(home.params)
+        return home.placements != _C.placements(home.params)
 
     def _move_in(self, bucket: BucketLayout) -> list[_FlatWeights]:
         by_dtype: dict[torch.dtype, dict[int, int]] = collections.defaultdict(dict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -126,7 +126,7 @@ class Engine:
             self.grad_kernel.kernel,
             ReducerCallbacks(self),
         )
-        self.steps = StepHistory(self.reducer, self.slots)
+        self.steps = StepHistory(self.reducer)
         kind = StagedBuffer if settings.shard_grads else GradBuffer
         self.buffer = kind(inventory, self.reducer, layout, comm)
         self.sync_buffers(settings.sync_buffers)
@@ -178,6 +178,10 @@ class Engine:
             self.shard_gradients()
             self.weights = self.weights or WeightBuffer(self.inventory, self.buffer, self.comm)
             self.weights.adopt()
+
+    def slots_of(self, params: Iterable[torch.Tensor]) -> list[int]:
+        """Leaves out the parameters that it does not have."""
+        return [self.slots[key] for key in map(id, params) if key in self.slots]
 
     def first_unused_gradient(self) -> str | None:
         """The name of a parameter whose gradient no optimizer has stepped on."""

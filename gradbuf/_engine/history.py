@@ -11,7 +11,6 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from gradbuf import _C
-from gradbuf._engine.registry import params_of
 
 
 class _Counts(NamedTuple):
@@ -22,9 +21,8 @@ class _Counts(NamedTuple):
 
 
 class StepHistory:
-    def __init__(self, reducer: _C.Reducer, slots: dict[int, int]) -> None:
+    def __init__(self, reducer: _C.Reducer) -> None:
         self._reducer = reducer
-        self._slots = slots
         self._syncs_by_steps = 0
         self._last: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
         # The optimizers whose latest gradients were assigned, and not made by a backward.
@@ -47,17 +45,17 @@ class StepHistory:
         now = self._now()
         return [optimizer for optimizer, then in self._last.items() if then == now]
 
-    def owes_sync(self, optimizer: Optimizer) -> bool:
+    def owes_sync(self, optimizer: Optimizer, slots: list[int]) -> bool:
         """Whether the optimizer is about to use gradients that no backward has made.
 
-        Those that the user edits after a backward, or sums under no_sync(), are left as they are.
+        `slots` are those of its parameters. Gradients that the user edits after a backward, or sums
+        under no_sync(), are left as they are.
         """
         if self._reducer.sync_next_backward:
             return True
         if not self._reducer.require_sync:
             return False
-        params = map(id, params_of(optimizer))
-        grads = self._reducer.grads([self._slots[key] for key in params if key in self._slots])
+        grads = self._reducer.grads(slots)
         now, then = self._now(), self._last.get(optimizer)
         if then == now:
             # A rank that has nothing to assign this time must still take part.

@@ -61,7 +61,8 @@ def _reduce_what_is_owed(optimizer: Optimizer, engines: list[Engine]) -> None:
         if engine.data_size > 1 and engine.settings.publishes_grad:
             if engine.reducer.in_pass:
                 engine.comm.sequencer.check_idle(engine.reducer, "optimizer.step()")
-            if engine.steps.owes_sync(optimizer) and not engine.group.aborted:
+            slots = engine.slots_of(params_of(optimizer))
+            if engine.steps.owes_sync(optimizer, slots) and not engine.group.aborted:
                 owing += engine.group.engines
     if owing and not _torch.initializing_optimizer_state():
         syncs = {engine: engine.reducer.syncs for engine in owing}

@@ -1,6 +1,7 @@
 """AdamW on `main_grad` and fp32 masters, in one kernel."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from gradbuf.optim._base import Decide, MainGradOptimizer
 from gradbuf.optim._binding import Options
 from gradbuf.optim._dcp.targets import Target
 from gradbuf.optim._decision import AdamSettings, Tokens
-from gradbuf.optim._loss_scale import LossScale
+from gradbuf.optim._loss_scale import LossScale, ScaleState
 from gradbuf.optim._state import LocalParam, State
+from gradbuf.optim._step_counts import StepCounts
 from gradbuf.optim._work import Work
 
 
@@ -27,10 +29,6 @@ def _settings_of(group: dict[str, Any]) -> list[Any]:
     sign = -1.0 if group.get("maximize") else 1.0
     beta1, beta2 = group["betas"]
     return [group["lr"], beta1, beta2, group["eps"], group["weight_decay"], sign]
-
-
-def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return list(map(torch.Tensor.data_ptr, tensors))
 
 
 def _check_settings(group: dict[str, Any]) -> None:
@@ -61,11 +59,6 @@ class AdamW(MainGradOptimizer):
         foreach, fused: accepted for torch's sake, and without effect.
     """
 
-    # Each state's "step" is a view of `_steps`, so that one operation advances them all.
-    _steps: torch.Tensor
-    _step_views: Sequence[torch.Tensor]
-    _step_addresses: list[int]
-    _steps_of: Work | None = None
     _rounding_keys: _moments.RoundingKeys | None = None
 
     def __init__(
@@ -106,6 +99,10 @@ class AdamW(MainGradOptimizer):
             )
             self._configure(max_grad_norm, options)
         self._set_up()
+
+    def _assemble(self, options: Options, scale: ScaleState, max_grad_norm: float | None) -> None:
+        super()._assemble(options, scale, max_grad_norm)
+        self._counts = StepCounts()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -154,30 +151,29 @@ class AdamW(MainGradOptimizer):
         return loss
 
     def _update(self, work: Work, decide: Decide) -> None:
-        states = list(map(self.state.__getitem__, work.params))
-        weights = work.weights()
-        masters = [state.get(_state.MASTER, w) for state, w in zip(states, weights, strict=True)]
-        moments: Any = ([state.get(key) for state in states] for key in _moments.NAMES)
-        columns = AdamColumns(work.grads(), weights, masters, *moments)
-        copied, dtype = [], self._binding.options.moments_dtype
-        for index in _C.unfit_adam_rows(columns, dtype):
-            row = self._fit_row(work.local_params[index], states[index])
-            if row.weight is not weights[index]:
-                copied.append((weights[index], row.weight))
-            for column, tensor in zip(columns, row, strict=True):
-                column[index] = tensor
-        device = columns.grads[0].device
-        self._adopt_step_counts(work, states, device)
+        states, weights = _C.values_at(self.state, work.params), work.weights()
+        masters = list(map(dict.get, states, itertools.repeat(_state.MASTER), weights))
+        moments = (_state.entries(states, key) for key in _moments.NAMES)
+        columns = AdamColumns(work.grads(), list(weights), masters, *moments)
+        device, dtype = columns.grads[0].device, self._binding.options.moments_dtype
+        exact = dtype is torch.float32
+        kernels = (step_kernels.select if exact else step_kernels.select_for_bf16_moments)(device)
+        copied = []
+        if (update := kernels.plan_adamw(columns, dtype)) is None:
+            for index in _C.unfit_adam_rows(columns, dtype):
+                row = self._fit_row(work.local_params[index], states[index])
+                if row.weight is not weights[index]:
+                    copied.append((weights[index], row.weight))
+                for column, tensor in zip(columns, row, strict=True):
+                    column[index] = tensor
+            update = kernels.plan_adamw(columns, dtype)
+        steps = self._counts.adopt(self._binding, work, states, device)
 
         settings = [value for group in self.param_groups for value in _settings_of(group)]
-        decision = decide(AdamSettings(settings, self._steps))
-        assert decision.coefficients is not None
-        proceed = decision.outcome[Outcome.PROCEED]
-        if dtype is torch.float32:
-            kernels, rounding = step_kernels.select(device), None
-        else:
-            kernels, rounding = step_kernels.select_for_bf16_moments(device), self._rounding(work)
-        kernels.adamw(columns, decision.coefficients, proceed, rounding)
+        decision = decide(AdamSettings(settings, steps))
+        assert update is not None and decision.coefficients is not None
+        rounding = None if exact else self._rounding(work, steps)
+        update(decision.coefficients, decision.outcome[Outcome.PROCEED], rounding)
         # The decision is kept, for its norm.
         decision.coefficients = None
         for weight, dense in copied:
@@ -185,13 +181,13 @@ class AdamW(MainGradOptimizer):
 
     def _drop_device_tables(self) -> None:
         super()._drop_device_tables()
-        self._steps, self._step_views, self._steps_of = torch.empty(0, device="cpu"), (), None
+        self._counts = StepCounts()
 
-    def _rounding(self, work: Work) -> Rounding:
+    def _rounding(self, work: Work, steps: torch.Tensor) -> Rounding:
         if self._rounding_keys is None or self._rounding_keys.work is not work:
             self._rounding_keys = _moments.RoundingKeys.of(work)
-        keys = uploads.kept_table(self._rounding_keys.cells, len(work), self._steps.device)
-        return Rounding(keys, self._steps)
+        keys = uploads.kept_table(self._rounding_keys.cells, len(work), steps.device)
+        return Rounding(keys, steps)
 
     def _fit_row(self, local: LocalParam, state: dict[str, Any]) -> AdamRow:
         """Makes state that is missing, and converts what was loaded, moved or left behind."""
@@ -205,21 +201,3 @@ class AdamW(MainGradOptimizer):
                 state[key] = _state.laid_out(moment, local, key, dtype)
         master = weight if master is None else master
         return AdamRow(grad, weight, master, state["exp_avg"], state["exp_avg_sq"])
-
-    @torch.inference_mode(False)
-    def _adopt_step_counts(self, work: Work, states: list[State], device: torch.device) -> None:
-        """Makes each state's "step" the element of `_steps` at its parameter's position."""
-        # Parameters may have changed places, so old views must not be in the same vector as new.
-        # A view whose `.data` was set, as in offloading, has left the vector.
-        if self._steps_of is not self._binding.work() or self._step_addresses != _addresses(
-            self._step_views
-        ):
-            self._steps = torch.zeros(
-                len(self._binding.params()), dtype=torch.float32, device=device
-            )
-            self._steps_of, self._step_views = self._binding.work(), self._steps.unbind()
-            self._step_addresses = _addresses(self._step_views)
-        for state, position in zip(states, work.positions, strict=True):
-            if (count := state.get("step", 0)) is not (view := self._step_views[position]):
-                on_device = torch.is_tensor(count) and count.device == device
-                state["step"] = view.copy_(count) if on_device else view.fill_(float(count))

@@ -118,6 +118,9 @@ class MainGradOptimizer(StoredOptimizer, abc.ABC):
         uploads.drop_kept_tables()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        # torch reads each `.grad` first, and the reducer cannot reuse one that Python has seen.
+        for param in self._binding.params() if set_to_none else ():
+            param.grad = None
         super().zero_grad(set_to_none)
         self._gradients.start_afresh()
 

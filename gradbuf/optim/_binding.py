@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from gradbuf import _devices
+from gradbuf import _C, _devices
 from gradbuf._buffers import Shard, check_unshared_memory
 from gradbuf._engine import Engine, registry, stock_steps
 from gradbuf._errors import Refusal, as_flag, warn
@@ -93,8 +92,9 @@ class Binding:
         self.held: dict[torch.Tensor, Shard] = {}
         self.offload = Offload()
         self._params: list[torch.Tensor] = []
-        # The registry's version and the groups' sizes, when find() last saw a change.
-        self._found_at: tuple[int, list[int]] | None = None
+        # The registry's version and each group's parameters, when find() last saw a change.
+        self._found_at: int | None = None
+        self._by_group: list[list[torch.Tensor]] = []
         self._bound = False
         self._work: Work | None = None
         self._owners: list[Engine | None] = []
@@ -105,6 +105,8 @@ class Binding:
         self._ever_bound = False
         # With the other engines of the same wrappers, which finish their syncs together.
         self.engines: list[Engine] = []
+        # Those of the optimizer's parameters, in each of them.
+        self.slots: dict[Engine, list[int]] = {}
         # When the optimizer was built or last stepped.
         self.seen: dict[Engine, EngineCounts] = {}
         # By the id of the parameter.
@@ -154,17 +156,25 @@ class Binding:
 
     def find(self) -> list[Engine]:
         """Not collective. Brings `engines` up to date, and returns them."""
-        params, groups = self.params(), self.optimizer.param_groups
-        now = (registry.version, [len(group["params"]) for group in groups])
-        if now != self._found_at or not all(map(operator.is_, params, self._params)):
-            self._params, self._bound, self._work = params, False, None
+        now = registry.version
+        if now != self._found_at or not self._has_same_groups():
+            self._found_at, self._bound, self._work = None, False, None
+            self._params = self.params()
+            self._by_group = [list(group["params"]) for group in self.optimizer.param_groups]
             self._owners = [registry.owner_of(param) for param in self._params]
             wrappers = (owner.group for owner in dict.fromkeys(self._owners) if owner)
             self.engines = list(dict.fromkeys(e for group in wrappers for e in group.engines))
             self.seen = {e: self.seen.get(e, EngineCounts()) for e in self.engines}
             self._sort_into_groups()
+            self.slots = {engine: engine.slots_of(self._params) for engine in self.engines}
             self._found_at = now
         return self.engines
+
+    def _has_same_groups(self) -> bool:
+        listed = [group["params"] for group in self.optimizer.param_groups]
+        return len(listed) == len(self._by_group) and all(
+            map(_C.same_objects, listed, self._by_group)
+        )
 
     def dense_engines(self) -> list[Engine]:
         return [engine for engine in self.engines if not engine.settings.experts]

@@ -183,8 +183,7 @@ class StepGradients:
         for engine in binding.find():
             if not (self._stepped and binding.optimizer in engine.steps.on_present_gradients()):
                 return False
-            slots = [engine.slots[key] for key in map(id, binding.params()) if key in engine.slots]
-            found.append(engine.reducer.grads(slots))
+            found.append(engine.reducer.grads(binding.slots[engine]))
         return any(g.present for g in found) and not any(g.changed or g.assigned for g in found)
 
     def _check_none_steps(self, sync: SyncOutcome) -> None:
@@ -312,7 +311,8 @@ class StepGradients:
         binding.check_all_wrapped()
         if not self.follows_abort():
             for engine in binding.engines:
-                engine.reducer.sync_next_backward |= engine.steps.owes_sync(binding.optimizer)
+                owes = engine.steps.owes_sync(binding.optimizer, binding.slots[engine])
+                engine.reducer.sync_next_backward |= owes
             joined = self._finish_comparing(call, error)
         aborted = self.follows_abort()
         if not self._alone(aborted) and self.bind() and not aborted:
@@ -347,7 +347,8 @@ class StepGradients:
         """Raises if the gradients were seen to have another scale than this optimizer's."""
         binding = self.binding
         for engine in filter(self._had_backward, binding.find()):
-            _scalings.check(self.scale, engine, binding.params(), binding.seen[engine].backwards)
+            since = binding.seen[engine].backwards
+            _scalings.check(self.scale, engine, binding.slots[engine], since)
 
     def _objection(self, tokens: Tokens) -> Exception | None:
         try:

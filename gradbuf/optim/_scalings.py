@@ -83,10 +83,10 @@ def ever_scaled(scale: ScaleState, engine: Engine) -> bool:
     return any(map(scale.always_equals, _records(engine)))
 
 
-def check(scale: ScaleState, engine: Engine, params: Iterable[torch.Tensor], since: int) -> None:
+def check(scale: ScaleState, engine: Engine, slots: Iterable[int], since: int) -> None:
     """Raises if the backwards after number `since` were seen to have another scale."""
-    slots = (engine.slots[id(p)] for p in params if id(p) in engine.slots and p.grad is not None)
-    if _scaled_by_another(scale, engine, slots, since):
+    used = (slot for slot in slots if engine.inventory.entries[slot].outer.grad is not None)
+    if _scaled_by_another(scale, engine, used, since):
         raise RuntimeError(
             "gradbuf: the loss was scaled by another optimizer, with another loss_scale. "
             "Use one optimizer for one loss, with several groups or, in "

@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from gradbuf import _C
+from gradbuf._engine import Engine
 from gradbuf.optim._state import LocalParam
 
 
@@ -21,6 +23,22 @@ class Item(NamedTuple):
     """Among all of the optimizer's parameters."""
 
 
+class _Run:
+    """Neighbours in a Work that have the same engine."""
+
+    def __init__(self, engine: Engine, local_params: Sequence[LocalParam]) -> None:
+        self._engine = engine
+        self._slots = [local.slot for local in local_params]
+        self._plain = [local.plain for local in local_params]
+
+    def grads(self) -> Iterable[torch.Tensor]:
+        return map(self._engine.buffer.owned.__getitem__, self._slots)
+
+    def weights(self) -> Iterable[torch.Tensor]:
+        sharded = self._engine.weights
+        return self._plain if sharded is None else map(sharded.owned.__getitem__, self._slots)
+
+
 class Work:
     """A model may have many thousands of tensors, so each list is made once."""
 
@@ -28,11 +46,10 @@ class Work:
         self.items = items
         self.local_params = [item.local for item in items]
         self.params = [local.param for local in self.local_params]
-        self._plain = [local.plain for local in self.local_params]
         self.norm_weights = [local.norm_weight for local in self.local_params]
         self.positions = [item.position for item in items]
-        self._slots = [(local.engine.buffer, local.slot) for local in self.local_params]
-        self._engines = {local.engine for local in self.local_params}
+        runs = itertools.groupby(self.local_params, operator.attrgetter("engine"))
+        self._runs = [_Run(engine, list(run)) for engine, run in runs]
         self._part: tuple[bytes, Work] | None = None
 
     def __len__(self) -> int:
@@ -43,12 +60,11 @@ class Work:
 
     def grads(self) -> list[torch.Tensor]:
         """Not kept, since the buffer may be released."""
-        return [buffer.owned[slot] for buffer, slot in self._slots]
+        return list(itertools.chain.from_iterable(run.grads() for run in self._runs))
 
     def weights(self) -> list[torch.Tensor]:
-        if all(engine.weights is None for engine in self._engines):
-            return list(self._plain)
-        return [local.weight for local in self.local_params]
+        """The parts that grads() belong to."""
+        return list(itertools.chain.from_iterable(run.weights() for run in self._runs))
 
     @functools.cached_property
     def keys(self) -> bytes:

@@ -258,12 +258,13 @@ def test_results_depend_neither_on_threads_nor_on_the_processor(rank):
 
 
 @on_ranks(1)
+@pytest.mark.parametrize("kernel", KERNELS[:2])
 @pytest.mark.parametrize("count", [0, 5, -1, torch.inf, torch.nan])
-def test_the_total_takes_any_number_of_blocks_and_refuses_a_bad_count(rank, count):
+def test_the_total_takes_any_number_of_blocks_and_refuses_a_bad_count(rank, kernel, count):
     for blocks in (0, 1, 5000):
         partials = rank.randn(blocks, 2).mul(100).round().double()
         actual, expected = (vector(rank, [0, 0, 0, 0, 7, count]) for _ in range(2))
-        step_kernels.triton().total(partials, actual, 1)
+        kernels_named(kernel, rank.device).total(partials, actual, 1)
         step_kernels.StepKernels().total(partials, expected, 1)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
         assert actual[3] == (count not in (0, 5))
@@ -286,18 +287,20 @@ DECISIONS = {
 
 
 @on_ranks(1)
+@pytest.mark.parametrize("kernel", KERNELS[:2])
 @pytest.mark.parametrize("name", DECISIONS)
-def test_the_decision(rank, name):
+def test_the_decision(rank, kernel, name):
     message, verdict = DECISIONS[name]
-    keys = torch.tensor([[row % 2, 199 - row] for row in range(150)], device=rank.device)
+    keys = torch.tensor([[row // 4 % 2, 199 - row] for row in range(150)], device=rank.device)
     groups = vector(rank, [0.1, 0.9, 0.999, 1e-8, 0.01, 1, 0.2, 0, 0, 1, 0, -1])
     states = ([8, 0, 2], [8, 2, 1], [1.5, 0, 0], [3e38, 2, 1])
     for state, max_norm in zip(states, (torch.inf, 1, 100, 1), strict=True):
         rules, scale = vector(rank, [max_norm, 4, 2, 1, 2, 0.5, 3, 2]), vector(rank, state)
         evidence = Evidence(vector(rank, message), 2, rules, scale[0], scale, vector(rank, [7, 1]))
         results = []
-        for kernels in (step_kernels.triton(), step_kernels.StepKernels()):
-            steps = torch.arange(200.0, device=rank.device).square()
+        for kernels in (kernels_named(kernel, rank.device), step_kernels.StepKernels()):
+            # Neighbouring rows differ in their group, their count, both or neither.
+            steps = torch.arange(200.0, device=rank.device).div(3).floor().square()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, in the interpreter
                 results.append(
