@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "torch_internals/prefetch.h"
+
 namespace gradbuf {
 
 std::vector<at::Tensor> Buffer::add_bucket(
@@ -67,6 +69,21 @@ void Buffer::allocate_unfrozen(const Use* uses, const PassStart& start) {
     slot->open(start, queue);
     slot->absorb_grad(queue);
   }
+}
+
+void Buffer::prefetch_below(size_t index) const {
+  if (index < 6) {
+    return;
+  }
+  // Each stage follows pointers in what the one before has fetched.
+  prefetch_object(params[index - 6].slot.get());
+  const Slot& near = *params[index - 4].slot;
+  params[index - 4].hooks.prefetch();
+  prefetch_metadata(near.param());
+  prefetch_metadata(near.sum.values());
+  const Slot& next = *params[index - 2].slot;
+  prefetch_storage(next.sum.values());
+  prefetch_autograd_meta(next.param());
 }
 
 void Buffer::deallocate() {

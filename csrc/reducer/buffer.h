@@ -49,6 +49,9 @@ struct Buffer {
     queue.flush();
   }
 
+  // Gradients tend to arrive in descending order, with time between them to fetch the next ones'.
+  void prefetch_below(size_t index) const;
+
   // Both return the slots' `main_grad`s. Offsets are in elements from the start of `flat`.
   std::vector<at::Tensor> add_bucket(
       const at::Tensor& flat,

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "containers.h"
+#include "torch_internals/prefetch.h"
 #include "torch_internals/tensors.h"
 
 namespace gradbuf {
@@ -106,6 +107,13 @@ void AccumulateGradHooks::attach(
     const bool any = !grads.empty() && grads[0].defined();
     notify(listener, any ? GradEvent::kAfterAccumulate : GradEvent::kAfterAccumulateNothing, slot);
   }));
+}
+
+void AccumulateGradHooks::prefetch() const {
+  prefetch_object(static_cast<const AccumulateGrad*>(node_.get()));
+  prefetch_object(static_cast<const BeforeAccumulate*>(pre_hook_));
+  prefetch_object(reinterpret_cast<const torch::autograd::utils::LambdaPostHook*>(post_hook_));
+  prefetch_object(hooked_.get());
 }
 
 void AccumulateGradHooks::detach(const at::Tensor& param) {

@@ -38,6 +38,8 @@ class AccumulateGradHooks {
   Node* node() const {
     return node_.get();
   }
+  // What running the node reads.
+  void prefetch() const;
 
  private:
   NodePtr node_;
