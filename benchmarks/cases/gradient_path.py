@@ -68,7 +68,7 @@ def tiny_steps(setting: Setting) -> Iterator[Table]:
     entrants = {BARE: bare} | ours | peers.unsharded(task)
     title = f"time that wrapper, clipping and AdamW add to a step of {2 * layers:,} tiny tensors"
     targets = {"gradbuf": 0.5, "gradbuf, overlap_gather": 0.9}
-    yield _added("tiny-steps", title, *_time(setting, task, entrants, turn, 41), **targets)
+    yield _added("tiny-steps", title, *_time(setting, task, entrants, turn, 101), **targets)
 
 
 def accumulate(setting: Setting) -> Iterator[Table]:
