@@ -36,6 +36,29 @@ inline py::list values_at(const py::object& mapping, const py::list& keys) {
   return values;
 }
 
+// `[found.get(key, default) for found, default in zip(dicts, defaults)]`, or with None for each.
+inline py::list entries(
+    const py::list& dicts, const py::str& key, const std::optional<py::list>& defaults) {
+  const size_t size = dicts.size();
+  TORCH_INTERNAL_ASSERT(!defaults || defaults->size() == size);
+  PyObject** const items = PySequence_Fast_ITEMS(dicts.ptr());
+  std::vector<PyObject*> found(size);
+  for (size_t i = 0; i < size; ++i) {
+    if (i + 8 < size && PyDict_Check(items[i + 8])) {
+      prefetch_bytes(reinterpret_cast<PyDictObject*>(items[i + 8])->ma_keys, 128);
+    }
+    TORCH_CHECK_TYPE(PyDict_Check(items[i]), "gradbuf: a parameter's state is not a dict.");
+    found[i] = PyDict_GetItem(items[i], key.ptr());
+    found[i] = found[i] ? found[i] : defaults ? PyList_GET_ITEM(defaults->ptr(), i) : Py_None;
+  }
+  py::list values(size);
+  for (size_t i = 0; i < size; ++i) {
+    __builtin_prefetch(found[std::min(i + 16, size - 1)]);
+    PyList_SET_ITEM(values.ptr(), i, Py_NewRef(found[i]));
+  }
+  return values;
+}
+
 // Equal for as long as each tensor has the same address, dtype and strides.
 inline py::bytes placements(py::handle sequence) {
   const std::vector<const at::Tensor*> tensors = borrow_tensors(sequence);
@@ -63,6 +86,7 @@ inline py::bytes have_grads(py::handle params, bool or_trainable) {
 inline void bind_lists(py::module_& module) {
   module.def("same_objects", &same_objects);
   module.def("values_at", &values_at);
+  module.def("entries", &entries);
   module.def("placements", &placements);
   module.def("have_grads", &have_grads);
 }

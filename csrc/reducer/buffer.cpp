@@ -71,17 +71,18 @@ void Buffer::allocate_unfrozen(const Use* uses, const PassStart& start) {
   }
 }
 
-void Buffer::prefetch_below(size_t index) const {
-  if (index < 6) {
+void Buffer::prefetch_ahead(size_t index, int direction) const {
+  const auto ahead = [&](int distance) { return index + distance * direction; };
+  if (ahead(6) >= params.size()) {
     return;
   }
   // Each stage follows pointers in what the one before has fetched.
-  prefetch_object(params[index - 6].slot.get());
-  const Slot& near = *params[index - 4].slot;
-  params[index - 4].hooks.prefetch();
-  prefetch_metadata(near.param());
-  prefetch_metadata(near.sum.values());
-  const Slot& next = *params[index - 2].slot;
+  prefetch_object(params[ahead(6)].slot.get());
+  const Param& near = params[ahead(4)];
+  near.hooks.prefetch();
+  prefetch_metadata(near.slot->param());
+  prefetch_metadata(near.slot->sum.values());
+  const Slot& next = *params[ahead(2)].slot;
   prefetch_storage(next.sum.values());
   prefetch_autograd_meta(next.param());
 }

@@ -49,8 +49,8 @@ struct Buffer {
     queue.flush();
   }
 
-  // Gradients tend to arrive in descending order, with time between them to fetch the next ones'.
-  void prefetch_below(size_t index) const;
+  // For a walk over the parameters that has come to `index`. `direction` is 1 or -1.
+  void prefetch_ahead(size_t index, int direction) const;
 
   // Both return the slots' `main_grad`s. Offsets are in elements from the start of `flat`.
   std::vector<at::Tensor> add_bucket(

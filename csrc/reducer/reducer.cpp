@@ -25,6 +25,7 @@ void Reducer::attach(std::weak_ptr<GradListener> listener, int world) {
 
 void Reducer::hook_parameters() {
   for (size_t i = 0; i < buffer.params.size(); ++i) {
+    buffer.prefetch_ahead(i, +1);
     buffer.params[i].hooks.attach(buffer.params[i].slot->leaf(), listener_, i);
   }
 }
@@ -129,8 +130,7 @@ void Reducer::drop_step() {
   early_sync_ = EarlySync::kNone;
 }
 
-// So it is in most steps: nothing has happened since the sync, which Slot::is_up_to_date() sees in
-// a fraction of a pass's time.
+// Whether nothing has happened since the sync, as in most steps. Asking takes a fraction of a pass.
 bool Reducer::is_up_to_date() const {
   const auto behind = [](const Param& param) { return !param.slot->is_up_to_date(); };
   return last_pass_ == LastPass::kSynced && early_sync_ == EarlySync::kNone && !differentiated &&

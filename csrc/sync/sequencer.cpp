@@ -89,7 +89,8 @@ bool Sequencer::take(Member& member, size_t index, const at::Tensor& grad) {
 void Sequencer::accumulate(
     Member& member, size_t index, const at::Tensor* offered, bool had_gradient) {
   ++gradients_seen_;
-  member.buffer.prefetch_below(index);
+  // Gradients tend to arrive in descending order.
+  member.buffer.prefetch_ahead(index, -1);
   Bucket* touched = nullptr;
   if (Param& param = member.buffer.params[index]; param.slot->sum.allocated()) {
     param.last_backward = member.clock.backwards;

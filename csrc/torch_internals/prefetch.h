@@ -6,11 +6,15 @@
 
 namespace gradbuf {
 
+inline void prefetch_bytes(const void* memory, size_t bytes) {
+  for (size_t line = 0; memory && line < bytes; line += 64) {
+    __builtin_prefetch(static_cast<const char*>(memory) + line);
+  }
+}
+
 template <typename Object>
 void prefetch_object(const Object* object) {
-  for (size_t line = 0; object && line < sizeof(Object); line += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(object) + line);
-  }
+  prefetch_bytes(object, sizeof(Object));
 }
 
 inline void prefetch_metadata(const at::Tensor& tensor) {

@@ -1,6 +1,5 @@
 """AdamW on `main_grad` and fp32 masters, in one kernel."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -152,8 +151,8 @@ class AdamW(MainGradOptimizer):
 
     def _update(self, work: Work, decide: Decide) -> None:
         states, weights = _C.values_at(self.state, work.params), work.weights()
-        masters = list(map(dict.get, states, itertools.repeat(_state.MASTER), weights))
-        moments = (_state.entries(states, key) for key in _moments.NAMES)
+        masters = _C.entries(states, _state.MASTER, weights)
+        moments = (_C.entries(states, key, None) for key in _moments.NAMES)
         columns = AdamColumns(work.grads(), list(weights), masters, *moments)
         device, dtype = columns.grads[0].device, self._binding.options.moments_dtype
         exact = dtype is torch.float32

@@ -71,11 +71,6 @@ class LocalParam:
         return weights.owned[self.slot]
 
 
-def entries(states: Sequence[State], key: str) -> list[Any]:
-    """None where a state has no such entry."""
-    return list(map(dict.get, states, itertools.repeat(key)))
-
-
 def is_opaque(value: object) -> bool:
     """A subclass, such as quantized state, cannot be cut, gathered or laid out anew."""
     return isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)

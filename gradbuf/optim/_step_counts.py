@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from gradbuf import _C
-from gradbuf.optim import _state
 from gradbuf.optim._binding import Binding
 from gradbuf.optim._state import State
 from gradbuf.optim._work import Work
@@ -22,7 +21,7 @@ class StepCounts:
         self._adopted: tuple[Work, list[torch.Tensor]] | None = None
 
     def adopt(
-        self, binding: Binding, work: Work, states: Sequence[State], device: torch.device
+        self, binding: Binding, work: Work, states: list[State], device: torch.device
     ) -> torch.Tensor:
         """Returns the vector. Each state's "step" is then the element at its parameter's place."""
         # Parameters may have changed places, so old views must not be in the same vector as new.
@@ -31,7 +30,7 @@ class StepCounts:
             self._allocate(binding, device)
         if self._adopted is None or self._adopted[0] is not work:
             self._adopted = work, [self._views[position] for position in work.positions]
-        if not _C.same_objects(_state.entries(states, "step"), views := self._adopted[1]):
+        if not _C.same_objects(_C.entries(states, "step", None), views := self._adopted[1]):
             _move_in(states, views)
         return self._vector
 
