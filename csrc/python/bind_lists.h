@@ -21,7 +21,9 @@ inline bool same_objects(const py::object& iterable, const py::list& right) {
 // `[mapping[key] for key in keys]`, without the call into Python that a tensor's hash is.
 inline py::list values_at(const py::object& mapping, const py::list& keys) {
   ska::flat_hash_map<PyObject*, py::object> by_identity;
-  if (PyDict_Check(mapping.ptr())) {
+  if (PyDict_Check(mapping.ptr()) &&
+      Py_TYPE(mapping.ptr())->tp_as_mapping->mp_subscript ==
+          PyDict_Type.tp_as_mapping->mp_subscript) {
     by_identity.reserve(PyDict_Size(mapping.ptr()));
     PyObject *key = nullptr, *value = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(mapping.ptr(), &at, &key, &value);) {
@@ -42,12 +44,16 @@ inline py::list entries(
   const size_t size = dicts.size();
   TORCH_INTERNAL_ASSERT(!defaults || defaults->size() == size);
   PyObject** const items = PySequence_Fast_ITEMS(dicts.ptr());
+  if (!std::all_of(items, items + size, [](PyObject* item) { return PyDict_CheckExact(item); })) {
+    py::list values;
+    for (size_t i = 0; i < size; ++i) {
+      values.append(dicts[i].attr("get")(key, defaults ? py::object((*defaults)[i]) : py::none()));
+    }
+    return values;
+  }
   std::vector<PyObject*> found(size);
   for (size_t i = 0; i < size; ++i) {
-    if (i + 8 < size && PyDict_Check(items[i + 8])) {
-      prefetch_bytes(reinterpret_cast<PyDictObject*>(items[i + 8])->ma_keys, 128);
-    }
-    TORCH_CHECK_TYPE(PyDict_Check(items[i]), "gradbuf: a parameter's state is not a dict.");
+    prefetch_bytes(reinterpret_cast<PyDictObject*>(items[std::min(i + 8, size - 1)])->ma_keys, 128);
     found[i] = PyDict_GetItem(items[i], key.ptr());
     found[i] = found[i] ? found[i] : defaults ? PyList_GET_ITEM(defaults->ptr(), i) : Py_None;
   }

@@ -132,7 +132,9 @@ void Reducer::drop_step() {
 
 // Whether nothing has happened since the sync, as in most steps. Asking takes a fraction of a pass.
 bool Reducer::is_up_to_date() const {
-  const auto behind = [](const Param& param) { return !param.slot->is_up_to_date(); };
+  const auto behind = [](const Param& param) {
+    return param.hooks.lost_one() || !param.slot->is_up_to_date();
+  };
   return last_pass_ == LastPass::kSynced && early_sync_ == EarlySync::kNone && !differentiated &&
       options.joining == Joining::kNo && !any_of(buffer.params, behind);
 }

@@ -3,6 +3,8 @@
 
 #include <ATen/ATen.h>
 
+#include "torch_internals/tensors.h"
+
 namespace gradbuf {
 
 // In plain autograd, `saved = p.grad.view(-1); p.grad = None` keeps `saved` intact. So an fp32
@@ -15,8 +17,7 @@ namespace gradbuf {
 class GradAlias {
  public:
   at::Tensor make(const at::Tensor& view) {
-    if (kept_.defined() && !has_users() && covers(*storage_.unsafeGetStorageImpl(), view) &&
-        kept_.sizes() == view.sizes() && kept_.strides() == view.strides()) {
+    if (kept_.defined() && !has_users() && is_as_made(kept_, view)) {
       return kept_;
     }
     kept_.reset();
@@ -42,7 +43,7 @@ class GradAlias {
   }
 
   bool has_users() const {
-    return kept_.use_count() > 1 || storage_.use_count() > 1u + kept_.defined();
+    return kept_.use_count() > 1 || storage_.use_count() > 1u + (kept_.defined() && backs(kept_));
   }
 
   void detach_users(const at::Tensor& view) {
@@ -64,6 +65,14 @@ class GradAlias {
  private:
   static bool covers(const c10::StorageImpl& storage, const at::Tensor& view) {
     return storage.data() == view.const_data_ptr() && storage.nbytes() == view.nbytes();
+  }
+
+  // TorchScript and C++ can change a tensor that Python never sees.
+  bool is_as_made(const at::Tensor& tensor, const at::Tensor& view) const {
+    return is_plain_memory(tensor) && backs(tensor) && tensor.storage_offset() == 0 &&
+        covers(*storage_.unsafeGetStorageImpl(), view) && tensor.dtype() == view.dtype() &&
+        tensor.sizes() == view.sizes() && tensor.strides() == view.strides() &&
+        !tensor.unsafeGetTensorImpl()->autograd_meta();
   }
 
   // It keeps the buffer alive.

@@ -86,8 +86,7 @@ NodePtr accumulate_grad_even_if_frozen(const at::Tensor& param) {
 
 void AccumulateGradHooks::attach(
     const at::Tensor& param, const std::weak_ptr<GradListener>& listener, size_t slot) {
-  // Tensor.register_hook() clears this list, so the hook may need putting back.
-  if (hooked_.use_count() == 1) {
+  if (lost_one()) {
     torch::autograd::impl::materialize_autograd_meta(param);
     torch::autograd::impl::hooks(param).push_back(std::make_unique<NewNodeHook>(listener, hooked_));
   }

@@ -38,6 +38,10 @@ class AccumulateGradHooks {
   Node* node() const {
     return node_.get();
   }
+  // Tensor.register_hook() clears the list that has one of them.
+  bool lost_one() const {
+    return hooked_.use_count() == 1;
+  }
   // What running the node reads.
   void prefetch() const;
 

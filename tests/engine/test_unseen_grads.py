@@ -87,6 +87,22 @@ def test_nothing_that_was_done_to_one_shows_in_the_next(rank):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("keeps_saved", [False, True])
+@pytest.mark.parametrize("edit", ["set_(torch.ones_like(p))", "requires_grad_()", "t_()"])
+def test_nor_does_what_torchscript_did(rank, edit, keeps_saved):
+    twins, weight = warmed_up(rank)
+    source = f"def edit(p):\n  saved = p.grad.detach()\n  p.grad.{edit}\n  return saved\n"
+    script = torch.jit.CompilationUnit(source)
+    with torch.no_grad():
+        saved = script.edit(weight)
+    expected, saved = saved.clone(), saved if keeps_saved else None
+    step_unseen(rank, twins, 10)
+    assert saved is None or torch.equal(saved, expected)
+    assert weight.grad.is_contiguous() and not weight.grad.requires_grad
+    twins.check()
+
+
+@on_ranks(2)
 def test_it_follows_a_new_memory_format(rank):
     twins, weight = warmed_up(rank)
     weight.grad = None

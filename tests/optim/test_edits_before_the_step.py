@@ -1,12 +1,13 @@
 """A step reads `.grad` again only if something has happened to it, and must notice all of that."""
 
+import collections
 import copy
 
 import pytest
 import torch
-from support.oracle import Stack, batch, loss_of, wrap
+from support.oracle import Stack, Twins, batch, loss_of, wrap
 from support.ranks import on_ranks
-from support.stepping import LR, fused
+from support.stepping import LR, assert_identical, fused, train
 
 
 def drop(weight):
@@ -77,3 +78,29 @@ def test_a_write_into_the_main_grad_of_an_unused_parameter_is_no_gradient(rank):
     weight.main_grad.fill_(1)
     optimizer.step()
     assert torch.equal(weight, before)
+
+
+@on_ranks(2)
+def test_a_step_puts_back_the_hooks_that_a_users_hook_has_removed(rank):
+    twins = Twins(rank, Stack(2))
+    module, optimizer = twins.wrapped.module, fused(twins.wrapped.parameters())
+    loss_of(twins.wrapped(batch(rank))).backward()
+    for param in module.parameters():
+        param.register_hook(lambda _: None)
+    optimizer.step()
+    optimizer.zero_grad()
+    twins.plain.module.load_state_dict(module.double().float().state_dict())
+    twins.run(lambda model: loss_of(model.module(batch(rank, 1))).backward())
+    twins.check()
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("kind", [collections.UserDict, collections.OrderedDict])
+def test_state_may_be_any_mapping(rank, kind):
+    models = [wrap(Stack(2, torch.bfloat16).to(rank.device)) for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = [fused(model.parameters()) for model in models]
+    optimizers[1].state = kind({param: kind() for param in models[1].parameters()})
+    for model, optimizer in zip(models, optimizers, strict=True):
+        train(rank, model, optimizer, range(3))
+    assert_identical(*(model.state_dict() for model in models))
