@@ -130,6 +130,25 @@ def test_an_experts_grad_that_is_edited_assigned_or_replaced(rank, dtype):
         expert.sum().backward()
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("stepped", ["dense", "expert"])
+def test_an_experts_grad_may_be_refilled_only_after_its_own_step(rank, stepped):
+    module = nn.Linear(4, 4)
+    module.bias.allreduce = False
+    model = wrap(module.to(rank.device), parallel_groups=groups_for(expert=2))
+    x = torch.ones(4, device=rank.device)
+    model(x).sum().backward()
+    torch.optim.SGD([module.bias if stepped == "expert" else module.weight]).step()
+    model.zero_grad(set_to_none=False)
+    module.bias.grad += torch.autograd.grad(model(x).sum(), module.bias)[0]
+    if stepped == "expert":
+        model.finish_grad_sync()
+        assert (module.bias.main_grad == 0.5).all()
+    else:
+        with pytest.raises(RuntimeError, match="replaced or refilled after a sync"):
+            model.finish_grad_sync()
+
+
 @on_ranks(4)
 @sharded_or_not
 def test_ranks_that_skip_backward_or_reach_no_expert(rank, shard):

@@ -145,6 +145,9 @@ class _Draw(random.Random):
         """It has at most three microbatches and two syncs, which keeps every sum exact."""
         ours, ranks = start.optimizer in OURS, range(start.ranks)
         zeroing = self.choice(["none", "none", "in place", "buffer"])
+        if zeroing == "in place" and not ours and "expert" in history.left_out:
+            # With no step on the expert that may be an edit of the mean, so assigning would raise.
+            zeroing = "none"
         shape = self.choice(["even"] * 5 + ["uneven"] * 3 + ["abort", "assign"])
         if shape == "assign":
             own = [[self.microbatch(history, with_a=True) for _ in range(2)] for _ in ranks]
