@@ -153,7 +153,7 @@ class AdamW(MainGradOptimizer):
         states, weights = _C.values_at(self.state, work.params), work.weights()
         masters = _C.entries(states, _state.MASTER, weights)
         moments = (_C.entries(states, key, None) for key in _moments.NAMES)
-        columns = AdamColumns(work.grads(), list(weights), masters, *moments)
+        columns = AdamColumns(work.grads(), weights, masters, *moments)
         device, dtype = columns.grads[0].device, self._binding.options.moments_dtype
         exact = dtype is torch.float32
         kernels = (step_kernels.select if exact else step_kernels.select_for_bf16_moments)(device)
